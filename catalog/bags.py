@@ -9,6 +9,7 @@ import numpy as np
 from neuroncat.catalog.arithmetic import Problems, find_operator
 from neuroncat.catalog.errors import NeuroncatError, check_count
 from neuroncat.catalog.grids import Grid
+from neuroncat.catalog.literals import listed
 from neuroncat.catalog.reader import Catalog, RunName
 from neuroncat.catalog.rows import Rows
 from neuroncat.catalog.runs import Run, now
@@ -142,17 +143,10 @@ def list_bags(catalog: Catalog) -> Rows:
 
 def neuron_rows(catalog: Catalog, run: Run, neurons: list[Neuron]) -> Rows:
     """These neurons' rows of `neurons`, in the order given."""
-    if not neurons:
-        return Rows()
-    places, layers, indices = map(list, zip(*neurons, strict=True))
     return catalog.sql(
-        "SELECT neurons.* FROM neurons JOIN (SELECT unnest($places) AS place, unnest($layers) AS layer,"
-        " unnest($indices) AS neuron, unnest(range(len($places))) AS turn) USING (place, layer, neuron)"
-        " WHERE run = $run ORDER BY turn",
+        f"SELECT neurons.* FROM neurons JOIN {listed('place, layer, neuron', neurons)} USING (place, layer, neuron)"
+        " WHERE run = $run ORDER BY position",
         run=run.run,
-        places=places,
-        layers=layers,
-        indices=indices,
     )
 
 

@@ -11,6 +11,7 @@ from neuroncat.catalog.bags import Bag, Neuron, recipe_of
 from neuroncat.catalog.errors import NeuroncatError, check_count
 from neuroncat.catalog.grids import Grid
 from neuroncat.catalog.heuristics import ADDS_NOTHING
+from neuroncat.catalog.literals import listed, quoted
 from neuroncat.catalog.reader import Catalog
 from neuroncat.catalog.rows import Row, Rows
 from neuroncat.catalog.runs import Run
@@ -21,13 +22,16 @@ ORDERS = {
     "strength": "strength",
     "explained": "explained",
     "direct logit": "direct_logit",
+    "position": "-layer",
 }
-ORDERS["position"] = "-layer"
 
 
 @dataclass(frozen=True)
 class Filter:
-    """Which of a place's neurons to list. One label must meet all that is asked of labels."""
+    """Which of a place's neurons to list. One label must meet all that is asked of labels.
+
+    Its conditions are SQL text, rather than parameters, so that they can be a bag's recipe.
+    """
 
     run: Run
     place: int = 0
@@ -47,7 +51,7 @@ class Filter:
         if self.layers not in (None, (0, self.run.layers - 1)):
             conditions.append("layer BETWEEN {:d} AND {:d}".format(*self.layers or ()))
         if self.with_grid:
-            stored = f"SELECT layer, neuron FROM grids WHERE run = {_quoted(self.run.run)} AND place = {self.place:d}"
+            stored = f"SELECT layer, neuron FROM grids WHERE run = {quoted(self.run.run)} AND place = {self.place:d}"
             conditions.append(f"(layer, neuron) IN ({stored})")
         return list(filter(None, conditions))
 
@@ -55,12 +59,12 @@ class Filter:
     def on_heuristics(self) -> list[str]:
         """Conditions that suit both `heuristics` and `neuron_labels`."""
         conditions = [
-            f"{column} IN ({', '.join(map(_quoted, values))})"
+            f"{column} IN ({', '.join(map(quoted, values))})"
             for column, values in (("family", self.families), ("variable", self.variables))
             if values
         ]
         if self.heuristic is not None:
-            conditions.append(f"heuristic = {_quoted(self.heuristic)}")
+            conditions.append(f"heuristic = {quoted(self.heuristic)}")
         if self.search.strip() and not _neuron_search(self.search):
             conditions.append(_heuristic_search(self.search, self.run))
         return conditions
@@ -128,12 +132,10 @@ def describe(
     catalog: Catalog, run: Run, neurons: Sequence[Neuron], turns: Sequence[int] | None = None
 ) -> Rows:
     """These neurons in order, each with one label: the primary, or that of its turn."""
+    wanted = [(*neuron, turn) for neuron, turn in zip(neurons, turns or [1] * len(neurons), strict=True)]
     return catalog.sql(
-        """
-        WITH wanted AS (
-            SELECT unnest($places::INT[]) AS place, unnest($layers::INT[]) AS layer, unnest($neurons::INT[]) AS neuron,
-                unnest($turns::INT[]) AS turn, unnest(range(len($turns::INT[]))) AS position
-        ), labels AS (
+        f"""
+        WITH wanted AS {listed("place, layer, neuron, turn", wanted)}, labels AS (
             FROM stored_labels SEMI JOIN wanted USING (place, layer, neuron, turn)
             WHERE run = $run AND list_contains($neurons::INT[], neuron)
         )
@@ -146,20 +148,18 @@ def describe(
         LEFT JOIN (FROM heuristics WHERE run = $run) USING (heuristic) ORDER BY position
         """,
         run=run.run,
-        turns=list(turns or [1] * len(neurons)),
+        neurons=[neuron.neuron for neuron in neurons],
         nothing=ADDS_NOTHING,
-        **_columns(neurons),
     )
 
 
 def describe_members(catalog: Catalog, bag: Bag, neurons: Sequence[Neuron]) -> Rows:
     """Some of a bag's neurons, each with the first label that brought it in."""
     rows = catalog.sql(
-        "SELECT place, layer, neuron, turn FROM stored_labels WHERE run = $run AND (place, layer, neuron, heuristic) IN"
-        " (SELECT unnest($places::INT[]), unnest($layers::INT[]), unnest($neurons::INT[]), unnest($texts::VARCHAR[]))",
+        f"SELECT place, layer, neuron, turn FROM stored_labels JOIN {listed('place, layer, neuron', neurons)}"
+        " USING (place, layer, neuron) WHERE run = $run AND heuristic = ($texts::VARCHAR[])[position + 1]",
         run=bag.run.run,
         texts=[next(iter(bag.neurons[neuron]), "") for neuron in neurons],
-        **_columns(neurons),
     )
     turns = dict(zip(neurons_in(rows), (row["turn"] for row in rows), strict=True))
     return describe(catalog, bag.run, neurons, [turns.get(neuron, 1) for neuron in neurons])
@@ -245,25 +245,16 @@ def _heuristic_search(text: str, run: Run) -> str:
     try:
         problem = parse_problem(re.sub(r"= ?\d+$", "", text))
     except NeuroncatError:
-        return f"contains(lower(concat_ws('; ', description, heuristic, family)), {_quoted(text)})"
+        return f"contains(lower(concat_ws('; ', description, heuristic, family)), {quoted(text)})"
     if problem.operator.name != run.operator:
         raise NeuroncatError(f"run {run.run} is of {run.operator}, not of {problem.operator.name}")
     if not all(run.operand_lo <= operand[0] <= run.operand_hi for operand in (problem.a, problem.b)):
         raise NeuroncatError(
             f"{text!r} is outside run {run.run}, whose operands are {run.operand_lo}-{run.operand_hi}"
         )
-    prompt = f"run = {_quoted(run.run)} AND a = {problem.a[0]} AND b = {problem.b[0]}"
+    prompt = f"run = {quoted(run.run)} AND a = {problem.a[0]} AND b = {problem.b[0]}"
     return f"heuristic IN (SELECT heuristic FROM prompt_heuristics WHERE {prompt})"
-
-
-def _columns(neurons: Sequence[Neuron]) -> dict[str, list[int]]:
-    return {f"{field}s": [getattr(neuron, field) for neuron in neurons] for field in Neuron._fields}
 
 
 def _all(conditions: list[str]) -> str:
     return " AND ".join(conditions) or "true"
-
-
-def _quoted(text: str) -> str:
-    """A filter is SQL text, rather than parameters, so that it can be a bag's recipe."""
-    return "'" + text.replace("'", "''").replace("\0", "") + "'"

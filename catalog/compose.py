@@ -9,9 +9,10 @@ import numpy as np
 from neuroncat.catalog.arithmetic import Problems, parse_problem
 from neuroncat.catalog.bags import Bag, Neuron, Pair, recipe_of
 from neuroncat.catalog.errors import NeuroncatError, check_count
+from neuroncat.catalog.literals import listed
 from neuroncat.catalog.reader import Catalog, RunName
 from neuroncat.catalog.runs import Run
-from neuroncat.catalog.weights import answer_weights
+from neuroncat.catalog.weights import answer_columns, weights_on_answers
 
 DEFAULT_LIMIT = 50
 
@@ -100,14 +101,9 @@ def of_neurons(
     run = catalog.run(run)
     bag = Bag(run, {Neuron(*map(int, neuron)): () for neuron in neurons}, recipe)
     bag.check_fits(run)
-    keys = [
-        (place * run.layers + layer) * run.neurons_per_layer + index for place, layer, index in bag.neurons
-    ]
-    key = f"(place::BIGINT * {run.layers} + layer) * {run.neurons_per_layer} + neuron"
+    among = f"SELECT place, layer, neuron FROM {listed('place, layer, neuron', list(bag.neurons))}"
     bag.neurons.update(
-        _labelled(
-            catalog, run, None, None, f"is_primary AND {key} IN (SELECT unnest($keys::BIGINT[]))", keys=keys
-        )
+        _labelled(catalog, run, None, None, f"is_primary AND (place, layer, neuron) IN ({among})")
     )
     return bag
 
@@ -155,9 +151,10 @@ def _swing_scores(catalog: Catalog, run: Run, place: int, chosen: np.ndarray) ->
     scale = catalog.arrays(
         "FROM predictions WHERE run = $run AND place = $place ORDER BY a, b", run=run.run, place=place
     )["norm_scale"]
+    columns = answer_columns(catalog, run, place)
     scores: dict[Neuron, float] = {}
     for stack in catalog.grid_stacks(place, run):
-        weights, columns = answer_weights(catalog, run, place, stack)
+        weights = weights_on_answers(catalog, run, stack.layer, stack.neuron)
         lead = (weights - weights.mean(1, keepdims=True))[:, columns[chosen]]
         swing = (
             stack.values[:, chosen]

@@ -16,7 +16,9 @@ from importlib import import_module
 
 import psutil
 
+from neuroncat.catalog import schema
 from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.literals import quoted
 from neuroncat.catalog.reader import Catalog
 from neuroncat.catalog.rows import Rows
 
@@ -58,8 +60,10 @@ def query(catalog: Catalog, text: str, limits: Limits = LIMITS) -> tuple[Rows, b
 
 def try_condition(catalog: Catalog, condition: str, view: str, run: str) -> None:
     """Raises if a typed condition on a view is invalid or runs away, before it is used in this process."""
-    name = run.replace("'", "''")
-    query(catalog, f"SELECT count(*) FROM (FROM {view} WHERE run = '{name}') AS {view} WHERE ({condition}\n)")
+    query(
+        catalog,
+        f"SELECT count(*) FROM (FROM {view} WHERE run = {quoted(run)}) AS {view} WHERE ({condition}\n)",
+    )
 
 
 def prepare() -> None:
@@ -71,14 +75,15 @@ def prepare() -> None:
             _TURN.release()
 
 
-def schema(catalog: Catalog) -> dict[str, list[tuple[str, str]]]:
+def columns(catalog: Catalog) -> dict[str, list[tuple[str, str]]]:
     """The columns and their types, for each table and view that is meant to be read."""
-    rows = catalog.sql(
-        "SELECT table_name, list((column_name, data_type) ORDER BY column_index) AS columns FROM duckdb_columns"
-        " WHERE database_name = 'neuroncat' AND NOT regexp_matches(table_name, '^(stored|neuroncat)_')"
-        " GROUP BY ALL ORDER BY table_name"
-    )
-    return {row["table_name"]: row["columns"] for row in rows}
+    names = sorted(schema.definitions("TABLE") | schema.definitions("VIEW"))
+    with catalog.session():
+        return {
+            name: [(row["column_name"], row["column_type"]) for row in catalog.sql(f"DESCRIBE {name}")]
+            for name in names
+            if not name.startswith(("stored_", "neuroncat_"))
+        }
 
 
 def _start_spare() -> None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from neuroncat.catalog.arithmetic import Problems, parse_problem
 from neuroncat.catalog.errors import NeedsModelError, check_count
+from neuroncat.catalog.literals import listed
 from neuroncat.catalog.reader import Catalog, RunName
 from neuroncat.catalog.rows import Row, Rows, printable
 from neuroncat.catalog.runs import Run
@@ -179,13 +180,12 @@ def _token_rows(token: TokenExplanation, count: int) -> list[Row]:
 
 def _add_labels(catalog: Catalog, explanation: Explanation, rows: Sequence[Row]) -> None:
     """Each label with its polarity, in brackets if it does not hold on this prompt."""
+    shown = listed("place, layer, neuron", [(row["place"], row["layer"], row["index"]) for row in rows])
     with catalog.session():
         labels = catalog.sql(
-            "SELECT place, layer, neuron, heuristic, polarity FROM stored_labels WHERE run = $run"
-            " AND ((place::BIGINT << 48) | (layer::BIGINT << 32) | neuron)"
-            " IN (SELECT unnest($keys::BIGINT[])) ORDER BY turn",
+            "SELECT place, layer, neuron, heuristic, polarity FROM stored_labels"
+            f" SEMI JOIN {shown} USING (place, layer, neuron) WHERE run = $run ORDER BY turn",
             run=explanation.run.run,
-            keys=[row["place"] << 48 | row["layer"] << 32 | row["index"] for row in rows],
         )
         rules = catalog.heuristics(explanation.run, [label["heuristic"] for label in labels])
     texts: dict[tuple[int, int, int], list[str]] = {}

@@ -1,7 +1,9 @@
 """Opening the catalog file: its format, its locks, and the sandbox that every statement runs in.
 
 DuckDB lets one writer or many readers hold a file, so connections are brief and wait for their turn.
-A catalog may come from a stranger, and its views are SQL: no connection can reach another file.
+
+A catalog may come from a stranger, and can hold SQL: views, and macros that stand in for built-in functions.
+So no connection can reach another file, and the built-in functions and our own views hide the file's.
 """
 
 import os
@@ -10,7 +12,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.resources import files
 from pathlib import Path
 
 import duckdb
@@ -18,7 +19,9 @@ from sqlalchemy import Connection, create_engine
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import NullPool
 
+from neuroncat.catalog import schema
 from neuroncat.catalog.errors import CatalogBusyError, NeuroncatError, first_line
+from neuroncat.catalog.literals import quoted
 
 FORMAT_VERSION = 1
 PATIENCE_SECONDS = 20.0
@@ -26,13 +29,9 @@ PATIENCE_SECONDS = 20.0
 # File locks belong to the process, so they cannot keep its threads apart.
 _TURN = threading.RLock()
 _SANDBOX = (
-    "SET enable_external_access = false; SET python_enable_replacements = false;"
-    "SET enable_progress_bar = false; SET lock_configuration = true"
+    "SET search_path = 'system.main,neuroncat.main'; SET enable_external_access = false;"
+    "SET python_enable_replacements = false; SET enable_progress_bar = false; SET lock_configuration = true"
 )
-
-
-def schema_text() -> str:
-    return (files("neuroncat") / "schema.sql").read_text(encoding="utf-8")
 
 
 @contextmanager
@@ -47,6 +46,8 @@ def connect(path: Path, write: bool = False) -> Iterator[Connection]:
         raw = _attach(path, write, spill)
         try:
             _check_format(raw, path)
+            for name, body in schema.definitions("VIEW").items():
+                raw.execute(f"CREATE TEMP VIEW {name} {body}")
             with _engine_connection(raw) as connection:
                 yield connection
         except (DBAPIError, duckdb.Error) as error:
@@ -74,7 +75,7 @@ def create(path: Path) -> None:
         with tempfile.TemporaryDirectory(prefix=".neuroncat-", dir=path.parent) as folder:
             draft = Path(folder) / "draft.duckdb"
             with duckdb.connect(draft) as raw:
-                raw.execute(f"BEGIN; {schema_text()}; COMMIT; CHECKPOINT")
+                raw.execute(f"BEGIN; {schema.text()}; COMMIT; CHECKPOINT")
             try:
                 os.link(draft, path)  # unlike a rename, it never replaces a rival's file
             except OSError:
@@ -95,13 +96,14 @@ def _engine_connection(raw: duckdb.DuckDBPyConnection) -> Iterator[Connection]:
 
 
 def _attach(path: Path, write: bool, spill: str) -> duckdb.DuckDBPyConnection:
-    name = str(path.resolve()).replace("'", "''")
     settings = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         raw = duckdb.connect(config={**settings, "temp_directory": spill})
         try:
-            raw.execute(f"ATTACH '{name}' AS neuroncat (TYPE duckdb, READ_ONLY {not write}); USE neuroncat")
+            raw.execute(
+                f"ATTACH {quoted(str(path.resolve()))} AS neuroncat (TYPE duckdb, READ_ONLY {not write})"
+            )
             raw.execute(_SANDBOX)
             return raw
         except duckdb.Error as error:
@@ -118,6 +120,9 @@ def _attach(path: Path, write: bool, spill: str) -> duckdb.DuckDBPyConnection:
 
 
 def _check_format(raw: duckdb.DuckDBPyConnection, path: Path) -> None:
+    views = raw.execute("SELECT lower(view_name) FROM duckdb_views() WHERE NOT internal").fetchall()
+    if posing := [name for (name,) in views if name in schema.definitions("TABLE")]:
+        raise NeuroncatError(f"{path} is not a neuroncat catalog: its table {posing[0]} is a view")
     try:
         [(version,)] = raw.execute("SELECT max(version)::INTEGER FROM neuroncat_format").fetchall()
     except (duckdb.CatalogException, duckdb.BinderException) as error:

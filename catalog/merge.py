@@ -11,7 +11,8 @@ from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.reader import Catalog
 from neuroncat.catalog.rows import Row, Rows
 from neuroncat.catalog.runs import Run
-from neuroncat.catalog.writer import free_name, insert, mark_grids, tables_with, write_run
+from neuroncat.catalog.schema import tables_with
+from neuroncat.catalog.writer import free_name, insert, mark_grids, write_run
 
 # What can be added to a finished run, and the columns that identify each addition.
 ADDITIONS = {

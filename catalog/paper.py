@@ -17,7 +17,7 @@ from neuroncat.catalog.heuristics import Digits, Heuristic, Range, Residues, Ter
 from neuroncat.catalog.paths import check_writable
 from neuroncat.catalog.reader import Catalog, RunName
 from neuroncat.catalog.rows import Row, Rows
-from neuroncat.catalog.weights import answer_weights
+from neuroncat.catalog.weights import answer_columns, weights_on_answers
 from neuroncat.catalog.writer import insert, remove
 
 THRESHOLD = 0.6
@@ -31,10 +31,11 @@ def paper_labels(catalog: Catalog, place: int = 0, run: RunName = None) -> Rows:
     run = catalog.run(run)
     random, problems = np.random.default_rng(run.seed), catalog.problems(run, place)[0]
     scorers = [Scorer(problems, family, rules) for family, rules in paper_families(problems)]
+    columns = answer_columns(catalog, run, place)
     rows: list[Row] = []
     neurons = 0
     for stack in catalog.grid_stacks(place, run, cells=2**22):
-        weights, columns = answer_weights(catalog, run, place, stack)
+        weights = weights_on_answers(catalog, run, stack.layer, stack.neuron)
         neurons += len(stack.values)
         # Stored values come in 255 steps; a little noise breaks their ties fairly.
         values = (

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from neuroncat.catalog.errors import NeuroncatError
 
+DEFAULT_PATH = Path("neuroncat.duckdb")
+
 
 def check_writable(path: Path) -> None:
     """Fail now, before hours of work, if a result could not be saved here."""

@@ -17,13 +17,14 @@ from neuroncat.catalog.arithmetic import Problems, find_operator
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.grids import Grid, GridStack, cell_index, decode
 from neuroncat.catalog.heuristics import Heuristic, term_from_row
+from neuroncat.catalog.literals import listed
+from neuroncat.catalog.paths import DEFAULT_PATH
 from neuroncat.catalog.rows import Rows
 from neuroncat.catalog.runs import Run
 
 if TYPE_CHECKING:
     import pandas as pd
 
-DEFAULT_PATH = "neuroncat.duckdb"
 RunName = str | Run | None  # None is the catalog's only run
 
 
@@ -52,6 +53,11 @@ class Catalog:
 
     def sql(self, query: str, /, **parameters: Any) -> Rows:
         """The rows of one SELECT. `$name` in the query stands for the keyword argument `name`."""
+        if query.lower().rstrip("; \n").split() == [
+            "show",
+            "tables",
+        ]:  # each view stands before the file's copy
+            query = "SELECT DISTINCT name FROM (SHOW TABLES) ORDER BY name"
         with self._selecting(query) as connection:
             result = connection.exec_driver_sql(query, parameters or None)
             columns = _distinct(list(result.keys()))
@@ -147,12 +153,10 @@ class Catalog:
             if neurons is not None:
                 # Finding the rows first spares DuckDB from reading the other neurons' cells.
                 ids = self.arrays(
-                    "SELECT rowid FROM grids WHERE run = $run AND place = $place"
-                    " AND layer::BIGINT * $width + neuron IN (SELECT unnest($keys::BIGINT[]))",
+                    f"SELECT rowid FROM grids SEMI JOIN {listed('layer, neuron', neurons)} USING (layer, neuron)"
+                    " WHERE run = $run AND place = $place",
                     run=run.run,
                     place=place,
-                    width=run.neurons_per_layer,
-                    keys=[int(layer) * run.neurons_per_layer + int(neuron) for layer, neuron in neurons],
                 )["rowid"]
                 # Not `rowid IN`, which DuckDB applies only after it has read every row's cells.
                 wanted = f"list_contains({[-1, *ids.astype(int).tolist()]}, rowid + 0)"

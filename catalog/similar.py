@@ -60,6 +60,8 @@ def clusters(
     from sklearn.cluster import AgglomerativeClustering
 
     check_count(count, "--count")
+    if not 0 < below <= 1:
+        raise NeuroncatError(f"--below is a share of variance, above 0 and at most 1, not {below}")
     run = catalog.run(run)
     catalog.check_place(run, place)
     rows = catalog.sql(

@@ -16,6 +16,7 @@ from neuroncat.catalog.memo import remembered
 from neuroncat.catalog.portrait import BY_VALUE
 from neuroncat.catalog.reader import Catalog
 from neuroncat.catalog.runs import Run
+from neuroncat.catalog.weights import weights_on_answers
 
 Grouping = Literal["family", "heuristic"]
 
@@ -85,10 +86,7 @@ def votes(catalog: Catalog, explanation: Explanation, tallied: Tally) -> tuple[l
     run, problem, neurons = explanation.run, explanation.problem, tallied.token.parts[0]
     with catalog.session():
         tokens = catalog.sql(f"FROM tokens WHERE run = $run AND is_answer ORDER BY {BY_VALUE}", run=run.run)
-        stored = catalog.arrays(
-            "SELECT layer::BIGINT << 32 | neuron AS key, weights FROM neuron_outputs WHERE run = $run",
-            run=run.run,
-        )
+        weights = weights_on_answers(catalog, run, neurons.layer, neurons.index)
         [prediction] = catalog.sql(
             "SELECT norm_scale FROM predictions WHERE run = $run AND place = $place AND a = $a AND b = $b",
             run=run.run,
@@ -96,9 +94,7 @@ def votes(catalog: Catalog, explanation: Explanation, tallied: Tally) -> tuple[l
             a=int(problem.a[0]),
             b=int(problem.b[0]),
         )
-    order = np.argsort(stored["key"])
-    rows = order[np.searchsorted(stored["key"][order], neurons.layer.astype(np.int64) << 32 | neurons.index)]
-    weights = np.stack(list(stored["weights"][rows]))[:, [token["weight_index"] for token in tokens]]
+    weights = weights[:, [token["weight_index"] for token in tokens]]
     scaled = (tallied.member == np.arange(len(tallied.groups))[:, None]) * neurons.activation
     logits = scaled @ weights / prediction["norm_scale"]
     return [token["token"] for token in tokens], logits - logits.mean(1, keepdims=True)

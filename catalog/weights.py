@@ -1,32 +1,32 @@
-"""Stored output weights, lined up with stored grids."""
+"""Stored output weights, lined up with neurons and prompts."""
 
 import numpy as np
 
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.grids import GridStack
+from neuroncat.catalog.literals import listed
 from neuroncat.catalog.reader import Catalog
 from neuroncat.catalog.runs import Run
 
 
-def answer_weights(catalog: Catalog, run: Run, place: int, stack: GridStack) -> tuple[np.ndarray, np.ndarray]:
-    """The stack's weights on the answer tokens [neurons, tokens], and the column of each prompt's answer."""
-    stored = catalog.arrays(
-        "SELECT layer::BIGINT << 32 | neuron AS key,"
-        " weights[:(SELECT count(*) FROM tokens WHERE run = $run AND is_answer)] AS weights"
-        " FROM neuron_outputs WHERE run = $run AND layer BETWEEN $low AND $high ORDER BY key",
+def weights_on_answers(catalog: Catalog, run: Run, layer: np.ndarray, neuron: np.ndarray) -> np.ndarray:
+    """[neurons, answer tokens]. A token's column is its `weight_index`."""
+    found = catalog.arrays(
+        "SELECT weights[:(SELECT count(*) FROM tokens WHERE run = $run AND is_answer)] AS weights FROM neuron_outputs"
+        f" JOIN {listed('layer, neuron', np.c_[layer, neuron])} USING (layer, neuron) WHERE run = $run ORDER BY position",
         run=run.run,
-        low=int(stack.layer.min()),
-        high=int(stack.layer.max()),
-    )
-    keys = stack.layer.astype(np.int64) << 32 | stack.neuron
-    if not np.isin(keys, stored["key"]).all():
+    )["weights"]
+    if len(found) < len(layer):
         raise NeuroncatError(
             f"run {run.run} has no output weights: its neurons have no direct path to the logits"
         )
-    columns = catalog.arrays(
+    return np.stack(list(found))
+
+
+def answer_columns(catalog: Catalog, run: Run, place: int) -> np.ndarray:
+    """For each prompt of a place, the column of its right token."""
+    return catalog.arrays(
         "SELECT weight_index FROM predictions JOIN tokens USING (run)"
         " WHERE run = $run AND place = $place AND token_id = answer_id ORDER BY a, b",
         run=run.run,
         place=place,
     )["weight_index"]
-    return np.stack(list(stored["weights"][np.searchsorted(stored["key"], keys)])), columns

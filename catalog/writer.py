@@ -12,6 +12,7 @@ from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.reader import Catalog
 from neuroncat.catalog.rows import Row, Rows
 from neuroncat.catalog.runs import Run
+from neuroncat.catalog.schema import tables_with
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -89,16 +90,6 @@ def remove_everywhere(connection: Connection, **equal: str) -> None:
     """The same, in every table that has the one column given."""
     for name in tables_with(*equal):
         remove(connection, name, **equal)
-
-
-def tables_with(key: str) -> list[str]:
-    """The tables that schema.sql gives this column."""
-    definitions = file.schema_text().split("CREATE TABLE ")[1:]
-    return [text.split()[0] for text in definitions if f"\n    {key} " in text.split("\n);")[0]]
-
-
-def run_tables() -> list[str]:
-    return tables_with("run")
 
 
 def free_name(name: str, taken: Iterable[str]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from neuroncat.catalog import paths
 from neuroncat.catalog.errors import CatalogBusyError, NeuroncatError
-from neuroncat.catalog.reader import DEFAULT_PATH, Catalog
+from neuroncat.catalog.reader import Catalog
 from neuroncat.catalog.runs import DEMO_MODEL, Run
 from neuroncat.catalog.writer import Tables, write_run
 from neuroncat.ingest.ingestion import Ingestion
@@ -22,7 +22,7 @@ from neuroncat.ingest.settings import plan
 
 def ingest(
     model: Any = DEMO_MODEL,
-    db: str | Path = DEFAULT_PATH,
+    db: str | Path = paths.DEFAULT_PATH,
     *,
     ops: str | Sequence[str] | None = None,
     operands: str | tuple[int, int] | None = None,

@@ -9,6 +9,7 @@ import torch
 from neuroncat.catalog.bags import Bag, Neuron, applied_run, saved_bag
 from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed
 from neuroncat.catalog.intervals import wilson
+from neuroncat.catalog.literals import listed
 from neuroncat.catalog.paths import check_writable
 from neuroncat.catalog.reader import Catalog, RunName
 from neuroncat.catalog.rows import Rows
@@ -127,11 +128,9 @@ def _check_steerable(prompts: Prompts, places: set[int], truth: np.ndarray, vari
 
 def _evaluate(catalog: Catalog, variable: str, results: np.ndarray) -> np.ndarray:
     distinct, inverse = np.unique(results, return_inverse=True)
-    query = (
-        f"SELECT ({variable}\n) AS value FROM (SELECT unnest($results::BIGINT[]) AS result) ORDER BY result"
-    )
+    query = f"SELECT ({variable}\n) AS value FROM (SELECT result FROM {listed('result', distinct)}) ORDER BY result"
     try:
-        values = catalog.arrays(query, results=distinct.tolist())["value"]
+        values = catalog.arrays(query)["value"]
     except NeuroncatError as error:
         raise NeuroncatError(f"{variable!r} is not an expression of `result` alone: {error}") from error
     if values.dtype.kind not in "iub" or len(values) != len(distinct) or np.ma.is_masked(values):

@@ -10,6 +10,7 @@ import numpy as np
 
 from neuroncat.catalog.arithmetic import Problems
 from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.literals import listed
 from neuroncat.catalog.reader import Catalog
 from neuroncat.catalog.runs import Run
 from neuroncat.catalog.templates import Template
@@ -59,12 +60,9 @@ class Subject:
     def prompts(self, problems: Problems) -> Prompts:
         """Some of the run's problems, with the exact ids that the ingest fed."""
         rows = self.catalog.arrays(
-            "SELECT token_ids || answer_ids AS ids, len(answer_ids) AS answer FROM prompts JOIN"
-            " (SELECT unnest($a) AS a, unnest($b) AS b, unnest(range(len($a))) AS turn) USING (a, b)"
-            " WHERE run = $run ORDER BY turn",
+            "SELECT token_ids || answer_ids AS ids, len(answer_ids) AS answer FROM prompts"
+            f" JOIN {listed('a, b', np.c_[problems.a, problems.b])} USING (a, b) WHERE run = $run ORDER BY position",
             run=self.run.run,
-            a=problems.a.tolist(),
-            b=problems.b.tolist(),
         )
         lengths = np.array([len(ids) for ids in rows["ids"]])
         return Prompts(

@@ -18,7 +18,7 @@ from neuroncat import Catalog, NeuroncatError
 from neuroncat.catalog import compose, file
 from neuroncat.catalog.bags import bag_names, load_bag, save_bag
 from neuroncat.catalog.merge import merge
-from neuroncat.catalog.writer import run_tables
+from neuroncat.catalog.schema import tables_with
 from neuroncat.ingest import ingest
 from neuroncat.ingest.progress import QUIET
 
@@ -59,7 +59,7 @@ def contents(catalog):
     """A hash of each table's rows for each run, and each bag whole."""
     with catalog.session():
         found = {("bag", name): list(load_bag(catalog, name).neurons.items()) for name in bag_names(catalog)}
-        for table in sorted(set(run_tables()) - {"bags", "bag_neurons", "bag_prompts"}):
+        for table in sorted(set(tables_with("run")) - {"bags", "bag_neurons", "bag_prompts"}):
             rows = f"SELECT COLUMNS(name -> name != 'created') FROM {table}"
             for row in catalog.sql(f"SELECT run, sum(hash(own)) AS hash FROM ({rows}) AS own GROUP BY run"):
                 found.setdefault(("run", row["run"]), {})[table] = row["hash"]

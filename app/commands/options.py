@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.paths import DEFAULT_PATH
 
 if TYPE_CHECKING:
     from neuroncat.catalog.reader import Catalog
@@ -23,7 +24,7 @@ class Format(StrEnum):
     json = "json"
 
 
-DB = Path("neuroncat.duckdb")
+DB = DEFAULT_PATH
 Db = Annotated[Path, Option("--db", metavar="FILE", help="The catalog.")]
 RunOption = Annotated[str | None, Option("--run", metavar="RUN", help="Needed if the catalog holds several.")]
 FormatOption = Annotated[Format, Option("--format", case_sensitive=False, help="How to print the rows.")]

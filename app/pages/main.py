@@ -24,7 +24,8 @@ from neuroncat.app.pages.terms import TERMS
 from neuroncat.app.pages.view import View
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.memo import remembered, stamp
-from neuroncat.catalog.reader import DEFAULT_PATH, Catalog
+from neuroncat.catalog.paths import DEFAULT_PATH
+from neuroncat.catalog.reader import Catalog
 from neuroncat.catalog.runs import Run
 
 # Each page's title, Material icon and function. Its address is its title in lower case.
@@ -127,7 +128,7 @@ def choose(catalog: Catalog, runs: list[Run]) -> tuple[Run, int]:
 def welcome(catalog: Catalog) -> None:
     state = "has no runs yet" if catalog.path.exists() else "does not exist yet"
     parts.title("Make a catalog", parts.code(catalog.path), f" {state}. This command sweeps a small model:")
-    db = "" if str(catalog.path) == DEFAULT_PATH else f" --db {quote(str(catalog.path))}"
+    db = "" if catalog.path == DEFAULT_PATH else f" --db {quote(str(catalog.path))}"
     st.code(f"neuroncat ingest{db}", language="bash")
     parts.note("Leave this page open: the run appears here when it is done.")
 

@@ -46,7 +46,7 @@ def show(view: View) -> None:
     )
     left, right = st.columns([3, 1.1], gap="large")
     with right:
-        schema = remembered(console.schema, view.catalog)
+        schema = remembered(console.columns, view.catalog)
         name = st.selectbox("Schema", schema, index=list(schema).index("neuron_labels"))
         parts.table(
             ["Column", ">Type"], ([parts.code(column), kind.lower()] for column, kind in schema[name])

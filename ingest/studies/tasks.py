@@ -134,9 +134,7 @@ def _draw(lab: Lab, operator: Operator, lo: int, hi: int) -> tuple[Problems, Pro
     problems = Problems(operator, lo + a, lo + b)
     problems = problems.take(problems.result >= 0)
     fitting = lab.problems(held_out=False, right=False)
-    seen = np.isin((problems.a << 32) + problems.b, (fitting.a << 32) + fitting.b) & (
-        operator == fitting.operator
-    )
+    seen = problems.among(zip(fitting.a, fitting.b, strict=True)) & (operator == fitting.operator)
     judged = np.flatnonzero(~seen)[: min(sample, len(problems) * 2 // 3)]
     if not len(judged):
         raise NeuroncatError("it has too few problems")

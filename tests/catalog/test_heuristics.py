@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from neuroncat import NeuroncatError
+from neuroncat.catalog import schema
 from neuroncat.catalog.arithmetic import OPERATORS, VARIABLES, Problems, parse_problem
 from neuroncat.catalog.families import FAMILIES
-from neuroncat.catalog.file import schema_text
 from neuroncat.catalog.heuristics import Digits, Heuristic, OneOf, Range, Residues, term_from_row
 
 any_variable = st.sampled_from(list(VARIABLES))
@@ -35,7 +35,7 @@ terms = st.one_of(
 def grid(request):
     whole = Problems.grid(OPERATORS[request.param], 0, 150)
     problems = whole.take(np.sort(np.random.default_rng(0).permutation(len(whole))[:1500]))
-    database = duckdb.connect().execute(schema_text())
+    database = duckdb.connect().execute(schema.text())
     database.register("given", {"a": problems.a, "b": problems.b, "result": problems.result})
     database.execute("INSERT INTO prompts SELECT 'r', a, b, result, '', [], [], true, true, 0 FROM given")
     return problems, database
@@ -75,7 +75,7 @@ def test_the_rules_of_every_family_select_their_masks(grid):
 
 
 def test_the_view_of_matching_heuristics_knows_every_variable():
-    assert all(f"WHEN '{variable}' THEN {variable}\n" in schema_text() for variable in VARIABLES)
+    assert all(f"WHEN '{variable}' THEN {variable}\n" in schema.text() for variable in VARIABLES)
 
 
 @pytest.mark.parametrize(

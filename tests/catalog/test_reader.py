@@ -7,8 +7,11 @@ import pyarrow as pa
 import pytest
 
 from neuroncat import Catalog, NeuroncatError
+from neuroncat.catalog import compose, console, schema
+from neuroncat.catalog.bags import load_bag, save_bag
 from neuroncat.catalog.rows import Rows
-from neuroncat.catalog.writer import delete_run, insert, run_tables, write_run
+from neuroncat.catalog.schema import tables_with
+from neuroncat.catalog.writer import delete_run, insert, write_run
 
 PUBLIC_COLUMNS = {
     "runs": "run, model, revision, operator, template, dtype, device, prompts, accuracy, false_label_rate, versions, seed",
@@ -83,9 +86,43 @@ def test_sql_only_reads_and_only_the_catalog(catalog, tmp_path, query):
 def test_a_strangers_view_cannot_read_a_local_file(catalog, tmp_path):
     (tmp_path / "secret.txt").write_text("secret")
     with duckdb.connect(catalog.path) as plain:
-        plain.execute(f"CREATE OR REPLACE VIEW neurons AS FROM read_text('{tmp_path}/secret.txt')")
+        plain.execute(f"CREATE VIEW theirs AS FROM read_text('{tmp_path}/secret.txt')")
     with pytest.raises(NeuroncatError, match="Permission"):
-        catalog.sql("FROM neurons")
+        catalog.sql("FROM theirs")
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        [f"CREATE OR REPLACE VIEW {name} AS SELECT error('it ran')" for name in schema.definitions("VIEW")],
+        ["CREATE MACRO hex(x) AS 'ff'", "CREATE MACRO lower(x) AS error('it ran')"],
+        ["CREATE MACRO duckdb_views() AS TABLE SELECT error('it ran')", "DROP VIEW neurons"],
+    ],
+)
+def test_sql_that_a_file_brings_never_stands_in_for_ours(catalog, statements):
+    def answers():
+        views = {
+            name: catalog.sql(f"FROM {name} ORDER BY ALL LIMIT 50") for name in schema.definitions("VIEW")
+        }
+        return views, compose.where(catalog, "true", limit=5), console.columns(catalog)
+
+    before = answers()
+    with duckdb.connect(catalog.path) as plain:
+        plain.execute(";".join(statements))
+    assert answers() == before
+    assert save_bag(catalog, "new", before[1]) == load_bag(catalog, "new")
+
+
+def test_a_view_that_poses_as_a_table_is_refused(catalog):
+    with duckdb.connect(catalog.path) as plain:
+        plain.execute("DROP TABLE neuroncat_format; CREATE VIEW NEURONCAT_format AS SELECT error('it ran')")
+    with pytest.raises(NeuroncatError, match="its table neuroncat_format is a view"):
+        catalog.runs()
+
+
+def test_the_schema_names_all_that_a_catalog_holds_once(shared_catalog):
+    names = [row["name"] for row in shared_catalog.sql("SHOW TABLES")]
+    assert names == sorted(schema.definitions("TABLE") | schema.definitions("VIEW"))
 
 
 @pytest.mark.parametrize("kind", ["text", "empty", "truncated", "foreign", "newer"])
@@ -123,9 +160,9 @@ def test_a_run_appears_whole_or_not_at_all(catalog):
 
 def test_deleting_a_run_leaves_nothing_of_it(catalog):
     stored = catalog.arrays("SELECT table_name FROM duckdb_tables() WHERE table_name != 'neuroncat_format'")
-    assert sorted(stored["table_name"]) == sorted(run_tables())
+    assert sorted(stored["table_name"]) == sorted(tables_with("run"))
     delete_run(catalog, "tiny")
-    assert not any(catalog.sql(f"FROM {table}") for table in run_tables())
+    assert not any(catalog.sql(f"FROM {table}") for table in tables_with("run"))
 
 
 def test_a_missing_catalog_is_not_created_by_reading(tmp_path):

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from neuroncat import Catalog, NeuroncatError
-from neuroncat.catalog.writer import run_tables
+from neuroncat.catalog.schema import tables_with
 from neuroncat.ingest import ingest
 from neuroncat.ingest.progress import QUIET
 
@@ -54,7 +54,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_one_process_catalog(cluster, mo
     runs = ingest(model_folder, spread.path, ray=cluster, **SETTINGS)
     ingest(model_folder, alone.path, **SETTINGS)
     assert killed
-    for table in run_tables():
+    for table in tables_with("run"):
         query = f"SELECT COLUMNS(name -> name != 'created') FROM {table} ORDER BY ALL"
         for ours, theirs in zip(spread.sql(query), alone.sql(query), strict=True):
             # Another number of threads adds in another order.

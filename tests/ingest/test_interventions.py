@@ -12,8 +12,8 @@ from neuroncat.catalog import compose
 from neuroncat.catalog.bags import delete_bag, save_bag
 from neuroncat.catalog.export import SCRIPTS, export
 from neuroncat.catalog.merge import merge
+from neuroncat.catalog.schema import tables_with
 from neuroncat.catalog.similar import similar
-from neuroncat.catalog.writer import run_tables
 from neuroncat.ingest import Subject, ablate, explain, ingest, record, steer
 from neuroncat.ingest.progress import QUIET
 
@@ -304,7 +304,7 @@ def test_merging_brings_runs_bags_and_results_once(catalog, trained, tmp_path):
     )
     record(catalog, [tuple(last.values())], progress=QUIET)
     assert not any(row["added"] for row in merge(joined, catalog.path, trained.path))
-    for table in run_tables():
+    for table in tables_with("run"):
         query = f"SELECT COLUMNS(name -> name NOT IN ('bag', 'created')) FROM {table} WHERE run = $run ORDER BY ALL"
         for own in (catalog, trained):
             assert joined.sql(query, run=own.run().run) == own.sql(query, run=own.run().run)

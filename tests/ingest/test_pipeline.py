@@ -11,8 +11,8 @@ from tokenizers import Regex, pre_tokenizers
 
 from neuroncat import Catalog, NeuroncatError
 from neuroncat.catalog import file
+from neuroncat.catalog.schema import tables_with
 from neuroncat.catalog.summary import summary
-from neuroncat.catalog.writer import run_tables
 from neuroncat.ingest import ingest
 from neuroncat.ingest.models import Source
 from neuroncat.ingest.progress import QUIET, Progress
@@ -43,7 +43,7 @@ def test_a_finished_run_is_skipped(catalog, model_folder, no_loading):
 def test_the_same_command_gives_the_same_catalog(catalog, shared_catalog, model_folder):
     [again] = ingest(model_folder, catalog.path, **SHARED, overwrite=True, progress=QUIET)
     assert again.created > shared_catalog.run().created
-    for table in set(run_tables()) - {"runs"}:
+    for table in set(tables_with("run")) - {"runs"}:
         assert catalog.sql(f"FROM {table} ORDER BY ALL") == shared_catalog.sql(f"FROM {table} ORDER BY ALL")
 
 

@@ -1,0 +1,22 @@
+"""Python values as SQL text, for where a bound parameter will not do."""
+
+from typing import Any
+
+import numpy as np
+
+
+def quoted(text: str) -> str:
+    return "'" + text.replace("'", "''").replace("\0", "") + "'"
+
+
+def listed(columns: str, rows: Any) -> str:
+    """Rows of whole numbers as a subquery, with these columns, such as "layer, neuron", and each row's `position`.
+
+    DuckDB binds a list slowly, a number at a time, but is quick to cast its text.
+    """
+    names = columns.split(", ")
+    values = np.array(rows, dtype=np.int64).reshape(-1, len(names))
+    lists = (
+        f"unnest('{own.tolist()}'::BIGINT[]) AS {name}" for name, own in zip(names, values.T, strict=True)
+    )
+    return f"(SELECT {', '.join(lists)}, unnest(range({len(values)})) AS position)"
