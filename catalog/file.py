@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import duckdb
 from sqlalchemy import Connection, create_engine
@@ -25,6 +26,7 @@ from neuroncat.catalog.literals import quoted
 
 FORMAT_VERSION = 1
 PATIENCE_SECONDS = 20.0
+LARGE_BYTES = 400_000_000
 
 # File locks belong to the process, so they cannot keep its threads apart.
 _TURN = threading.RLock()
@@ -96,7 +98,11 @@ def _engine_connection(raw: duckdb.DuckDBPyConnection) -> Iterator[Connection]:
 
 
 def _attach(path: Path, write: bool, spill: str) -> duckdb.DuckDBPyConnection:
-    settings = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    settings: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    if path.stat().st_size > LARGE_BYTES:
+        # After a write, DuckDB merges row groups that have few rows. That keeps bags compact, but a run's grids
+        # are few rows too: it would copy gigabytes, and leave the file nearly twice as large.
+        settings["max_vacuum_tasks"] = 0
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         raw = duckdb.connect(config={**settings, "temp_directory": spill})
