@@ -3,56 +3,47 @@
 import multiprocessing
 import resource
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 import typer
 from baselines import timed
 from shapes import random_llama
 
+from neuroncat import Catalog
 from neuroncat.catalog.rows import Row, Rows
 from neuroncat.ingest import ingest
 from neuroncat.ingest.network import Network
 from neuroncat.ingest.progress import QUIET
 
 
-def one(operator: str, hi: int, top: int) -> Row:
-    model, tokenizer = random_llama("toy")
+def one(operator: str, digits: int, hi: int, top: int) -> Row:
+    model, tokenizer = random_llama("toy", digits)
     Network(model, tokenizer)  # so that the imports are not timed
-    started = time.process_time()
     with tempfile.TemporaryDirectory() as folder:
         db = Path(folder) / "c.duckdb"
-        seconds = timed(
-            lambda: ingest(
-                model,
-                db,
-                tokenizer=tokenizer,
-                ops=operator,
-                operands=(0, hi),
-                template="bare",
-                top=top,
-                progress=QUIET,
-            )
-        )
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        settings = {"ops": operator, "operands": (0, hi), "template": "bare", "top": top, "progress": QUIET}
         return {
             "operator": operator,
+            "digits a token": digits,
             "operands": f"0-{hi}",
-            "seconds": seconds,
-            "CPU seconds": time.process_time() - started,
-            "peak GB": peak,
+            "seconds": timed(partial(ingest, model, db, tokenizer=tokenizer, **settings)),
+            "peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
             "file MB": db.stat().st_size / 1e6,
+            **Catalog(db).sql("""SELECT count(*) AS "answer tokens" FROM predictions""")[0],
         }
 
 
-def main(ops: str = "add,mul", small: int = 315, large: int = 999, top: int = 10) -> None:
+def main(
+    ops: str = "add,mul", digits: str = "3,1", small: int = 315, large: int = 999, top: int = 10
+) -> None:
+    rows = []
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:  # each has its own peak
         for operator in ops.split(","):
-            first, second = (pool.apply(one, (operator, hi, top)) for hi in (small, large))
-            print(
-                Rows([first, second | {"time ratio": second["seconds"] / first["seconds"]}]).to_table(),
-                flush=True,
-            )
+            for width in map(int, digits.split(",")):
+                first, second = (pool.apply(one, (operator, width, hi, top)) for hi in (small, large))
+                rows += [first, second | {"time ratio": second["seconds"] / first["seconds"]}]
+    print(Rows(rows).to_table())
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 SHAPES = {"llama-8b": (32, 4096, 14_336, 32, 8, 128_256), "toy": (2, 64, 256, 4, 2, 1200)}
 
 
-def random_llama(shape: str) -> tuple[Any, Any]:
-    """With a tokenizer that writes numbers as Llama 3 does, in groups of up to three digits."""
+def random_llama(shape: str, digits: int = 3) -> tuple[Any, Any]:
+    """Its tokenizer writes numbers in groups of up to so many digits: 3 as Llama 3 does, 1 as SmolLM2 does."""
     names = (
         "num_hidden_layers",
         "hidden_size",
@@ -34,6 +34,6 @@ def random_llama(shape: str) -> tuple[Any, Any]:
     backend = Tokenizer(
         models.WordLevel({piece: index for index, piece in enumerate(pieces)}, unk_token="<s>")
     )
-    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\d{1,3}|[\s\S]"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(rf"\d{{1,{digits}}}|[\s\S]"), "isolated")
     backend.decoder = decoders.Fuse()
     return model.eval(), PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="<s>")

@@ -3,6 +3,7 @@
 import shutil
 import time
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from neuroncat.ingest.runner import ROW_WIDTH
 from neuroncat.ingest.settings import Job
 
 ROW_BYTES = 110  # of a neuron's statistics and labels at one place, once compressed
+PROMPT_BYTES = 2000  # its text, tokens, and group in each grouping
 WORKSPACE = {True: 5e8, False: 4e9}  # for a batch, or for labelling: on a CPU, and on a GPU
 BEYOND_PRODUCTS = 1.6  # a whole run, relative to the model's matrix products at full speed
 
@@ -81,6 +83,7 @@ def estimate(source: Source, job: Job, template: Template) -> Cost:
         (weights * itemsize if source.model is None and not source.spread else 0)
         + spread.places * (2 * groups + len(spread.answer_tokens())) * layers * width * 4
         + (reads * (grids + control.drawn_neurons(len(problems))) + len(problems) * grids) * itemsize
+        + len(problems) * PROMPT_BYTES
         + disk
         + WORKSPACE[source.device.type == "cpu"] * min(1, layers * width / 80_000)
     )
@@ -88,14 +91,16 @@ def estimate(source: Source, job: Job, template: Template) -> Cost:
     return Cost(len(problems), seconds, int(memory), disk)
 
 
+@cache
 def _flops(device: torch.device, dtype: torch.dtype) -> float:
-    side = 512 if device.type == "cpu" else 4096
-    matrix, best = torch.ones(side, side, device=device, dtype=dtype), float("inf")
-    for _ in range(4):
+    """The best of a quarter of a second's tries: the first ones wait for threads and clocks to wake."""
+    side = 768 if device.type == "cpu" else 4096
+    matrix, times = torch.ones(side, side, device=device, dtype=dtype), list[float]()
+    while len(times) < 2 or sum(times) < 0.25:
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
-        best = min(best, time.perf_counter() - start)
-    return 2 * side**3 / best
+        times.append(time.perf_counter() - start)
+    return 2 * side**3 / min(times)
 
 
 def _size(count: float) -> str:

@@ -4,6 +4,7 @@ A grouping is a partition of the prompts, such as "by the value of a". Any rule 
 grouping's groups has its sum of activations as a sum of those groups' sums.
 """
 
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -27,14 +28,17 @@ class Grouping:
             key = _ranked(key * distinct + codes)[1] if key.any() else codes
         examples = np.empty(key.max() + 1, dtype=np.int64)
         examples[key] = np.arange(len(key))
-        return cls(key, examples)
+        return cls(key.astype(np.int32), examples)
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def determines(self, values: np.ndarray) -> bool:
         """Whether the values are constant within each group."""
-        return bool((values[self.examples][self.codes] == values).all())
+        typical = values[self.examples]
+        return all(
+            (typical[self.codes[::step]] == values[::step]).all() for step in (97, 1)
+        )  # most fail early
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,11 +86,13 @@ class Bags:
     @classmethod
     def of(cls, bins: np.ndarray, held_out: np.ndarray, device: torch.device) -> Self:
         """From each prompt's bins, [prompts, groupings]."""
-        order = np.argsort(bins.reshape(-1), kind="stable")
-        ordered = bins.reshape(-1)[order]
-        offsets = np.flatnonzero(np.diff(ordered, prepend=-1))
+        flat = bins.reshape(-1).astype(np.min_scalar_type(bins.max()))  # numpy sorts 16 bits in linear time
+        sizes = np.bincount(flat)
+        order = np.argsort(flat, kind="stable")
+        used = np.flatnonzero(sizes)
         halves = np.stack([~held_out, held_out]).astype(np.float32)
-        arrays = ordered[offsets].astype(np.int64), order // bins.shape[1], offsets, halves
+        order //= bins.shape[1]
+        arrays = used, order.astype(np.int32), (sizes.cumsum() - sizes)[used].astype(np.int32), halves
         return cls(*(torch.as_tensor(array, device=device) for array in arrays))
 
     def add_to(self, totals: Tensor, values: Tensor, weights: Tensor | None = None) -> None:
@@ -108,20 +114,19 @@ class Groups:
         starts = np.cumsum([0, *sizes]).tolist()
         self.size = starts[-1]
         self.spans = [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
-        self.index = np.stack(
-            [own + start for own, start in zip(codes, starts, strict=False)], axis=1
-        ).astype(np.int32)
+        self.index = np.array(codes, dtype=np.int32).T + np.array(
+            starts[:-1], dtype=np.int32
+        )  # [prompts, groupings]
         counts = [
-            np.bincount(self.index[half].reshape(-1), minlength=self.size) for half in (~held_out, held_out)
+            np.bincount(own + size * held_out, minlength=2 * size).reshape(2, size)
+            for own, size in zip(codes, sizes, strict=True)
         ]
-        self.counts = torch.as_tensor(
-            np.stack(counts), dtype=torch.float32, device=device
-        )  # [halves, groups]
+        self.counts = torch.as_tensor(np.hstack(counts), device=device).float()  # [halves, groups]
         self.prompts = self.counts[:, self.spans[0]].sum(1).double()  # [halves]
 
     def bags(self, prompts: np.ndarray | slice = slice(None)) -> Bags:
         held_out = self.held_out[prompts]
-        return Bags.of(self.index[prompts] + self.size * held_out[:, None], held_out, self.device)
+        return Bags.of(self.index[prompts] + np.int32(self.size) * held_out[:, None], held_out, self.device)
 
     def sums(self, activations: Tensor) -> Sums:
         """From every prompt's activations, [prompts, neurons]."""
@@ -138,13 +143,34 @@ class Groups:
     @cached_property
     def shared_counts(self) -> Tensor:
         """[halves, groups, groups]: how many prompts each two groups have in common."""
-        index = torch.as_tensor(self.index, device=self.device).long()
-        first = (index + self.size * torch.as_tensor(self.held_out, device=self.device)[:, None]) * self.size
-        counts = torch.zeros(2 * self.size**2, device=self.device)
-        for column in first.T:
-            pairs = (column[:, None] + index).flatten()
-            counts.index_add_(0, pairs, counts.new_ones(1).expand(len(pairs)))
-        return counts.view(2, self.size, self.size)
+        codes = [
+            torch.as_tensor(own - span.start, device=self.device)
+            for own, span in zip(self.index.T, self.spans, strict=True)
+        ]
+        half = torch.as_tensor(self.held_out, device=self.device).int()
+        counts = torch.empty(2, self.size, self.size, device=self.device)
+        for at, rows in enumerate(self.spans):
+            height = rows.stop - rows.start
+            row = codes[at] + half * height
+            for columns, column in zip(self.spans[at:], codes[at:], strict=True):
+                width = columns.stop - columns.start
+                table = (
+                    column.add(row, alpha=width).bincount(minlength=2 * height * width).view(2, height, width)
+                )
+                counts[:, rows, columns], counts[:, columns, rows] = table, table.mT
+        return counts
+
+    def swapped(self) -> Self:
+        """With the two halves in each other's roles."""
+        other = copy(self)
+        other.held_out, other.counts, other.prompts = (
+            ~self.held_out,
+            self.counts.flip(0),
+            self.prompts.flip(0),
+        )
+        other.shared_counts = self.shared_counts.flip(0)
+        vars(other).pop("_all_bags", None)
+        return other
 
 
 def neurons_at_once(prompts: int, device: torch.device) -> int:

@@ -48,7 +48,8 @@ class PlaceLabeller:
 
     def __post_init__(self) -> None:
         self.resolution = max(FLOAT32_NOISE, torch.finfo(self.record.grids.dtype).eps / 2)
-        self.fine = self._fitter(self.held_out)
+        groups = groups_at(self.book, self.prompts, self.held_out, self.place, True, self.top.device)
+        self.fine = Fitter(self.book, groups, fine=True)
         self.is_top = self.top[self.record.kept]
         self.false_label_rate = self.chance = None
         if control.can_label(self.fine):
@@ -107,17 +108,12 @@ class PlaceLabeller:
         )
         if self.chance is not None:
             on_result = Fitter(self.book, self.fine.groups, True, variable="result")
-            swapped = self._fitter(~self.held_out)
+            swapped = Fitter(self.book, self.fine.groups.swapped(), fine=True)
             on_result.chance = swapped.chance = self.chance
             yield "neuron_writes", self._primaries(top, on_result.fit(weights, FLOAT32_NOISE, turns=1))
             flipped = Sums(sums.groups.flip(0), sums.squares.flip(0), sums.centre)
             yield "swapped_labels", self._primaries(top, swapped.fit(flipped, self.resolution, turns=1))
         advance(len(self.top))
-
-    def _fitter(self, held_out: np.ndarray) -> Fitter:
-        return Fitter(
-            self.book, groups_at(self.book, self.prompts, held_out, self.place, True, self.top.device), True
-        )
 
     def _control_neurons(self) -> Tensor:
         """The neurons drawn at random, which are often sparse, and as many top ones."""

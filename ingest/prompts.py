@@ -1,6 +1,7 @@
 """Problems as token ids. Prompt and answer are tokenised together: a space may belong to the answer."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -26,7 +27,7 @@ class Prompts:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    @property
+    @cached_property
     def places(self) -> int:
         return int(self.answer_lengths.max())
 
@@ -78,13 +79,14 @@ def tokenize(tokenizer: Any, template: Template, problems: Problems) -> Prompts:
     texts = template.fill(problems.operator, problems.a.tolist(), problems.b.tolist())
     whole = [text + result for text, result in zip(texts, results.tolist(), strict=True)]
     start = start_tokens(tokenizer, template)
-    lists: list[list[int]] = []
-    for first in range(0, len(whole), 50_000):  # a tokenizer's own record of each text is large
-        encoded = tokenizer(
-            whole[first : first + 50_000], add_special_tokens=False, return_attention_mask=False
-        )
-        lists += encoded["input_ids"]
-    tokens = np.pad(padded(lists), ((0, 0), (len(start), 0)), constant_values=start[0] if start else 0)
+    lists = (
+        tuple(ids)  # in small pieces, and as tuples, so that the garbage collector has little to trace
+        for first in range(0, len(whole), 500)
+        for ids in tokenizer(
+            whole[first : first + 500], add_special_tokens=False, return_attention_mask=False
+        )["input_ids"]
+    )
+    tokens = np.pad(padded(list(lists)), ((0, 0), (len(start), 0)), constant_values=start[0] if start else 0)
     lengths = (tokens != PAD).sum(1)
     answer_lengths = _answer_lengths(tokenizer, tokens, lengths, results)
     lost = (tokens == tokenizer.unk_token_id).any(1)

@@ -38,7 +38,7 @@ def overlap(book: Rulebook, groups: Groups, grids: Tensor, rule: Tensor, polarit
     Prompts that tie for the k-th position share it.
     """
     prompts = len(grids)
-    index = torch.as_tensor(groups.index, device=grids.device).T.long().contiguous()
+    index = torch.as_tensor(groups.index.T, device=grids.device)
     scores = torch.full(rule.shape, torch.nan, device=grids.device)
     for some in _pieces(len(rule), prompts, grids.device):
         values = grids[:, some].T.float().contiguous()
@@ -48,7 +48,7 @@ def overlap(book: Rulebook, groups: Groups, grids: Tensor, rule: Tensor, polarit
         rows, grouping = (
             torch.as_tensor(x, device=grids.device) for x in book.rows(rule[some][neuron, turn].cpu().numpy())
         )
-        mask, sign = rows.gather(1, index[grouping]).float(), polarity[some][neuron, turn]
+        mask, sign = rows.gather(1, index[grouping].long()).float(), polarity[some][neuron, turn]
         k = mask.sum(1).long()
         # +1 beyond the k-th value, 0 at it, -1 short of it.
         side = (
