@@ -77,11 +77,7 @@ def design(
         chosen = np.concatenate(
             [order[(side & usable & touched)[order]][:sample] for side in (matching, ~matching)]
         )
-        stats = catalog.arrays(
-            "SELECT effect, mean_activation FROM stored_neurons WHERE run = $run ORDER BY place, layer, neuron",
-            run=run.run,
-        )
-        effect, mean = (column.reshape(run.places, *run.shape) for column in stats.values())
+        effect, mean = (catalog.neuron_values(run, column) for column in ("effect", "mean_activation"))
         members = list(bag.neurons)[: sizes[-1]]
         others = _otherwise_labelled(catalog, bag, run, problems, matching)
     arms = {

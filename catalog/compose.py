@@ -148,18 +148,14 @@ def parse_neurons(text: str, place: int = 0) -> list[Neuron]:
 
 def _swing_scores(catalog: Catalog, run: Run, place: int, chosen: np.ndarray) -> list[Neuron]:
     """The top neurons whose score is positive, highest first."""
-    scale = catalog.arrays(
-        "FROM predictions WHERE run = $run AND place = $place ORDER BY a, b", run=run.run, place=place
-    )["norm_scale"]
-    columns = answer_columns(catalog, run, place)
+    query = "SELECT norm_scale FROM predictions WHERE run = $run AND place = $place ORDER BY a, b"
+    scale = catalog.arrays(query, run=run.run, place=place)["norm_scale"]
+    columns, means = answer_columns(catalog, run, place), catalog.neuron_values(run, "fitting_mean")[place]
     scores: dict[Neuron, float] = {}
-    for stack in catalog.grid_stacks(place, run):
+    for stack in catalog.grid_stacks(place, run, cells=2**25, prompts=chosen):
         weights = weights_on_answers(catalog, run, stack.layer, stack.neuron)
         lead = (weights - weights.mean(1, keepdims=True))[:, columns[chosen]]
-        swing = (
-            stack.values[:, chosen]
-            - (stack.values @ (~stack.held_out / (~stack.held_out).sum()).astype(np.float32))[:, None]
-        )
+        swing = stack.values - means[stack.layer, stack.neuron, None]
         own = (swing * lead / scale[chosen]).mean(1)
         scores |= {
             Neuron(place, int(stack.layer[at]), int(stack.neuron[at])): own[at]
@@ -176,9 +172,13 @@ def _labelled(
     if limit is not None:
         check_count(limit, "--limit")
     rows = catalog.sql(
-        "WITH neuron_labels AS (FROM main.neuron_labels WHERE run = $run AND place = coalesce($place, place))"
-        f" SELECT place, layer, neuron, list(heuristic ORDER BY turn) AS heuristics FROM neuron_labels WHERE {condition}"
-        " GROUP BY place, layer, neuron ORDER BY max(effect) DESC, place, layer, neuron LIMIT $limit",
+        f"""
+        WITH neuron_labels AS (FROM main.neuron_labels WHERE run = $run AND place = coalesce($place, place)),
+        chosen AS MATERIALIZED (SELECT place, layer, neuron, heuristic, turn, effect FROM neuron_labels WHERE {condition}),
+        kept AS (SELECT DISTINCT effect, place, layer, neuron FROM chosen ORDER BY 1 DESC, 2, 3, 4 LIMIT $limit)
+        SELECT place, layer, neuron, list(heuristic ORDER BY turn) AS heuristics FROM chosen SEMI JOIN kept
+        USING (place, layer, neuron) GROUP BY place, layer, neuron ORDER BY max(effect) DESC, place, layer, neuron
+        """,
         run=run.run,
         place=place,
         limit=limit,

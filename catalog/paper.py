@@ -43,18 +43,14 @@ def paper_labels(catalog: Catalog, place: int = 0, run: RunName = None) -> Rows:
             + random.random(stack.values.shape, np.float32) * 1e-4 * np.ptp(stack.values, axis=1)[:, None]
         )
         for shuffled, activations in ((False, values), (True, random.permuted(values, axis=1))):
-            strongest = np.argsort(-activations, axis=1)
-            orders = {
-                "operand": [strongest, strongest[:, ::-1]],
-                "result": [np.argsort(-activations * weights[:, columns], axis=1)],
-            }
+            ranks = _ranks(activations)
+            on_operands, on_result = (
+                [ranks, len(ranks) - 1 - ranks],
+                [_ranks(activations * weights[:, columns])],
+            )
             for scorer in scorers:
                 scores = np.max(
-                    [
-                        scorer.scores(order)
-                        for order in orders["result" if scorer.variable == "result" else "operand"]
-                    ],
-                    axis=0,
+                    [*map(scorer.scores, on_result if scorer.variable == "result" else on_operands)], axis=0
                 )
                 rows += [
                     {
@@ -123,14 +119,15 @@ class Scorer:
 
     def __init__(self, problems: Problems, family: str, rules: list[Heuristic]) -> None:
         self.family, self.rules, self.variable = family, rules, rules[0].variable
-        masks = np.array([rule.mask(problems) for rule in rules])
-        self.sizes = masks.sum(1)
-        self.masks = masks
+        self.prompts = [np.flatnonzero(rule.mask(problems)) for rule in rules]
 
-    def scores(self, order: np.ndarray) -> np.ndarray:
-        """[neurons, rules], from each neuron's prompts in order of strength."""
-        hits = [
-            np.count_nonzero(mask.take(order[:, :size]), axis=1)
-            for mask, size in zip(self.masks, self.sizes, strict=True)
-        ]
-        return np.array(hits).T / self.sizes
+    def scores(self, ranks: np.ndarray) -> np.ndarray:
+        """[neurons, rules]"""
+        return np.array([(ranks[own] < len(own)).sum(0, ranks.dtype) / len(own) for own in self.prompts]).T
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """[prompts, neurons] from [neurons, prompts]: 0 is a neuron's strongest prompt."""
+    ranks = np.empty(values.shape, np.min_scalar_type(values.shape[1]))
+    np.put_along_axis(ranks, np.argsort(-values), np.arange(values.shape[1], dtype=ranks.dtype), axis=1)
+    return ranks.T.copy()

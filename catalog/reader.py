@@ -129,6 +129,11 @@ class Catalog:
         by_text = groupby(rows, key=lambda row: row["heuristic"])
         return {text: Heuristic(tuple(map(term_from_row, terms))) for text, terms in by_text}
 
+    def neuron_values(self, run: Run, column: str) -> np.ndarray:
+        """A column of `stored_neurons` as [places, layers, neurons]."""
+        query = f"SELECT {column} FROM stored_neurons WHERE run = $run ORDER BY place, layer, neuron"
+        return self.arrays(query, run=run.run)[column].reshape(run.places, *run.shape)
+
     def grid(self, layer: int, neuron: int, place: int = 0, run: RunName = None) -> Grid:
         """A top neuron's activation on every prompt."""
         with self.session():
@@ -148,40 +153,53 @@ class Catalog:
         """All stored grids of a place, or those that these (layer, neuron) have, ordered by layer and neuron."""
         with self.session():
             run = self.run(run)
-            problems, held_out = self.problems(run, place)
-            wanted = "true"
-            if neurons is not None:
-                # Finding the rows first spares DuckDB from reading the other neurons' cells.
-                ids = self.arrays(
-                    f"SELECT rowid FROM grids SEMI JOIN {listed('layer, neuron', neurons)} USING (layer, neuron)"
-                    " WHERE run = $run AND place = $place",
-                    run=run.run,
-                    place=place,
-                )["rowid"]
-                # Not `rowid IN`, which DuckDB applies only after it has read every row's cells.
-                wanted = f"list_contains({[-1, *ids.astype(int).tolist()]}, rowid + 0)"
+            return self._stack(run, place, neurons, *self.problems(run, place))
+
+    def grid_stacks(
+        self,
+        place: int = 0,
+        run: RunName = None,
+        cells: int = 2**24,
+        prompts: np.ndarray | slice = slice(None),
+    ) -> Iterator[GridStack]:
+        """All stored grids of a place, a bounded number of cells at a time; with `prompts`, only on those."""
+        run = self.run(run)
+        problems, held_out = self.problems(run, place)
+        query = "SELECT layer, neuron FROM grids WHERE run = $run AND place = $place ORDER BY ALL"
+        neurons = np.column_stack([*self.arrays(query, run=run.run, place=place).values()]).tolist()
+        step = max(1, cells // run.side**2)
+        for first in range(0, len(neurons), step):
+            yield self._stack(
+                run, place, neurons[first : first + step], problems.take(prompts), held_out[prompts]
+            )
+
+    def _stack(
+        self,
+        run: Run,
+        place: int,
+        neurons: Sequence[tuple[int, int]] | None,
+        problems: Problems,
+        held_out: np.ndarray,
+    ) -> GridStack:
+        among = (
+            "" if neurons is None else f"SEMI JOIN {listed('layer, neuron', neurons)} USING (layer, neuron)"
+        )
+        with self.session():
+            # Finding the rows first spares DuckDB from reading the other neurons' cells. `rowid IN` would not.
+            query = f"SELECT rowid FROM grids {among} WHERE run = $run AND place = $place"
+            rows = self.arrays(query, run=run.run, place=place)["rowid"].tolist()
             found = self.arrays(
-                f"SELECT * EXCLUDE (run) FROM grids WHERE run = $run AND place = $place AND {wanted}",
-                run=run.run,
-                place=place,
+                f"SELECT * EXCLUDE (run) FROM grids WHERE list_contains({[-1, *rows]}, rowid + 0)"
             )
         order = np.lexsort((found["neuron"], found["layer"]))
-        cells = cell_index(problems, run.operand_lo, run.side)
-        codes = np.frombuffer(b"".join(found["cells"][order]), np.uint8).reshape(len(order), run.side**2)
-        values = decode(codes.take(cells, axis=1), found["low"][order], found["step"][order])
-        return GridStack(found["layer"][order], found["neuron"][order], values, problems, held_out)
-
-    def grid_stacks(self, place: int = 0, run: RunName = None, cells: int = 2**24) -> Iterator[GridStack]:
-        """All stored grids of a place, in stacks of a bounded number of cells."""
-        run = self.run(run)
-        found = self.arrays(
-            "SELECT layer, neuron FROM grids WHERE run = $run AND place = $place ORDER BY ALL",
-            run=run.run,
-            place=place,
+        cells, codes = (
+            cell_index(problems, run.operand_lo, run.side),
+            np.empty((len(rows), len(problems)), np.uint8),
         )
-        neurons, step = list(zip(found["layer"], found["neuron"], strict=True)), max(1, cells // run.side**2)
-        for first in range(0, len(neurons), step):
-            yield self.grids(place, run, neurons[first : first + step])
+        for own, stored in zip(codes, found["cells"][order], strict=True):
+            own[:] = np.frombuffer(stored, np.uint8)[cells]
+        values = decode(codes, found["low"][order], found["step"][order])
+        return GridStack(found["layer"][order], found["neuron"][order], values, problems, held_out)
 
     def predicted_grid(self, layer: int, neuron: int, place: int = 0, run: RunName = None) -> Grid:
         """The grid that a neuron's labels predict: flat at its mean if it has none."""

@@ -105,8 +105,7 @@ def aligned(catalog: Catalog, first: Run, second: Run) -> bool:
 
 def neuron_columns(catalog: Catalog, run: Run, place: int, columns: tuple[str, ...]) -> np.ndarray:
     """[columns, layers, neurons]"""
-    query = f"SELECT {', '.join(columns)} FROM stored_neurons WHERE run = $run AND place = $place ORDER BY layer, neuron"
-    return np.stack(list(catalog.arrays(query, run=run.run, place=place).values())).reshape(-1, *run.shape)
+    return np.stack([catalog.neuron_values(run, column)[place] for column in columns])
 
 
 def differences(runs: list[Run]) -> list[str]:

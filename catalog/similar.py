@@ -57,7 +57,7 @@ def clusters(
 
     Clusters are numbered by total effect. `likeness` is a member's mean |correlation| with the others.
     """
-    from sklearn.cluster import AgglomerativeClustering
+    from scipy.cluster.hierarchy import cut_tree, linkage
 
     check_count(count, "--count")
     if not 0 < below <= 1:
@@ -77,9 +77,8 @@ def clusters(
         raise NeuroncatError(f"fewer than two top neurons at place {place} are explained below {below}")
     unit = _standardised(catalog.grids(place, run, [(row["layer"], row["neuron"]) for row in rows]).values)
     likeness = np.abs(unit @ unit.T).clip(max=1)
-    found = AgglomerativeClustering(
-        min(count, len(rows)), metric="precomputed", linkage="average"
-    ).fit_predict(1 - likeness)
+    tree = linkage(1 - likeness[np.triu_indices(len(rows), 1)], "average")
+    found = cut_tree(tree, min(count, len(rows)))[:, 0]
     number = np.argsort(np.argsort(-np.bincount(found, [row["effect"] for row in rows]), kind="stable")) + 1
     together = (found[:, None] == found) & ~np.eye(len(rows), dtype=bool)
     within = (likeness * together).sum(1) / together.sum(1).clip(min=1)
@@ -93,4 +92,5 @@ def clusters(
 def _standardised(values: np.ndarray) -> np.ndarray:
     centred = values - values[:, :1]  # exactly zero for a constant grid
     centred -= centred.mean(1, keepdims=True)
-    return centred / np.linalg.norm(centred, axis=1, keepdims=True).clip(min=1e-30)
+    centred /= np.sqrt(np.vecdot(centred, centred))[:, None].clip(min=1e-30)
+    return centred

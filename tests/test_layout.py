@@ -42,10 +42,14 @@ def test_imports_go_one_way(package):
         (["--help"], {"duckdb", "numpy", "torch", "streamlit"}),
         (["sql", "FROM neuron_labels LIMIT 1"], {"torch", "pandas.core", "streamlit"}),
         (["explain", "3 + 4"], {"torch", "pandas.core", "streamlit"}),
+        (["summary"], {"torch", "pandas.core", "streamlit"}),
+        (["clusters", "--below", "1"], {"torch", "pandas.core", "sklearn"}),
+        (["compare", "tiny", "tiny"], {"torch", "pandas.core"}),
+        (["bag", "create", "x", "--for", "a < 5"], {"torch", "streamlit"}),
     ],
 )
-def test_reading_a_catalog_waits_for_no_heavy_import(shared_catalog, arguments, unwanted):
-    db = ["--db", shared_catalog.path] if len(arguments) > 1 else []
+def test_reading_a_catalog_waits_for_no_heavy_import(catalog, arguments, unwanted):
+    db = ["--db", catalog.path] if arguments != ["--help"] else []
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "neuroncat", *arguments, *db],
         capture_output=True,

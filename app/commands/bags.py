@@ -19,6 +19,7 @@ from neuroncat.app.commands.options import (
     open_catalog,
     say,
     show,
+    without_pandas,
 )
 from neuroncat.catalog.errors import NeedsModelError, NeuroncatError
 
@@ -92,6 +93,7 @@ def import_(
 
 
 @bag.command("list")
+@without_pandas()
 def list_(form: FormatOption = Format.table, db: Db = DB) -> None:
     """List the bags, and how each was made."""
     from neuroncat.catalog.bags import list_bags
@@ -100,6 +102,7 @@ def list_(form: FormatOption = Format.table, db: Db = DB) -> None:
 
 
 @bag.command("show")
+@without_pandas()
 def show_(name: BagName, form: FormatOption = Format.table, db: Db = DB) -> None:
     """Show a bag's neurons and, in a table, its coverage of the grid."""
     from neuroncat.catalog.bags import coverage, load_bag, show_bag
@@ -119,6 +122,7 @@ def show_(name: BagName, form: FormatOption = Format.table, db: Db = DB) -> None
 
 
 @bag.command()
+@without_pandas()
 def delete(name: BagName, db: Db = DB) -> None:
     """Remove a bag and its results."""
     from neuroncat.catalog.bags import delete_bag
@@ -156,9 +160,10 @@ def export(
     if output:
         check_new(output, overwrite)
     catalog = open_catalog(db)
-    loaded = load_bag(catalog, name)
     try:
-        text = export(catalog, loaded, form.lower(), run, experiment)
+        with without_pandas():
+            loaded = load_bag(catalog, name)
+            text = export(catalog, loaded, form.lower(), run, experiment)
     except NeedsModelError:
         from neuroncat.ingest import ablate
 

@@ -4,13 +4,24 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from neuroncat.app.commands.options import DB, Db, Format, FormatOption, Place, RunOption, open_catalog, show
+from neuroncat.app.commands.options import (
+    DB,
+    Db,
+    Format,
+    FormatOption,
+    Place,
+    RunOption,
+    open_catalog,
+    show,
+    without_pandas,
+)
 from neuroncat.catalog.errors import NeuroncatError
 
 commands = Typer()
 
 
 @commands.command()
+@without_pandas()
 def similar(
     neuron: Annotated[str, Argument(help="Such as 31:12 (layer:neuron).")],
     place: Place = 0,
@@ -29,6 +40,7 @@ def similar(
 
 
 @commands.command()
+@without_pandas()
 def clusters(
     place: Place = 0,
     below: Annotated[float, Option(help="Take neurons whose labels explain less than this.")] = 0.3,

@@ -54,7 +54,10 @@ def open_catalog(path: Path) -> "Catalog":
 
 @contextmanager
 def without_pandas() -> Iterator[None]:
-    """To bind a parameter, DuckDB imports pandas if it can, which takes a third of a second."""
+    """To bind a parameter, DuckDB imports pandas if it can, which takes a third of a second.
+
+    Not for what adds rows or runs a model: Arrow and TransformerLens need the real thing.
+    """
     hidden = sys.modules.setdefault("pandas", None) is None  # type: ignore[arg-type]
     try:
         yield

@@ -17,6 +17,7 @@ from neuroncat.app.commands.options import (
     open_catalog,
     say,
     show,
+    without_pandas,
 )
 from neuroncat.catalog.study_plans import SAMPLE, STUDIES, make_plans
 
@@ -99,6 +100,7 @@ def study(
 
 
 @commands.command()
+@without_pandas()
 def compare(
     names: Annotated[
         list[str], Argument(metavar="RUN RUN...", help="Runs, or pairs files that were studied.")

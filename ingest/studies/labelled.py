@@ -51,6 +51,4 @@ def first_layer(lab: Lab) -> int:
 
 def neuron_column(lab: Lab, column: str) -> np.ndarray:
     """[places, layers, neurons]"""
-    run = lab.subject.run
-    query = f"SELECT {column} FROM stored_neurons WHERE run = $run ORDER BY place, layer, neuron"
-    return lab.subject.catalog.arrays(query, run=run.run)[column].reshape(run.places, *run.shape)
+    return lab.subject.catalog.neuron_values(lab.subject.run, column)

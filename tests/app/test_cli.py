@@ -75,6 +75,7 @@ def test_a_bags_life(command, catalog, tmp_path):
         (["ablate", "few", "--on", "a > 500"], "no held-out prompt"),
         (["export", "few", "--format", "pickle"], "unknown format"),
         (["explain", "two and two"], "is not a problem"),
+        (["clusters", "--below", "nan"], "--below is a share"),
         (["record", "9:9"], "out of range"),
         (["merge", "nothing.duckdb"], "no catalog at nothing.duckdb"),
     ],

@@ -84,7 +84,7 @@ def test_a_bag_is_saved_whole_and_replaced_only_when_asked(catalog):
         (["--where", "family = 'nothing'"], "would be empty"),
         (["--where", "famly = 'range'"], "famly"),
         (["--where", "true", "--limit", "0"], "at least 1"),
-        (["--where", "true); DELETE FROM runs; SELECT (1"], "one SELECT at a time"),
+        (["--where", "true); DELETE FROM runs; SELECT (1"], "syntax error"),
         (["--for", "result % 10"], "not a condition"),
         (["--for", "result > 1000"], "no fitting prompt"),
         (["--for", "true"], "every prompt"),
