@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+PROMPTS_AT_ONCE = 2**17
+
 
 @dataclass(frozen=True, eq=False)
 class Grouping:
@@ -28,7 +30,7 @@ class Grouping:
             key = _ranked(key * distinct + codes)[1] if key.any() else codes
         examples = np.empty(key.max() + 1, dtype=np.int64)
         examples[key] = np.arange(len(key))
-        return cls(key.astype(np.int32), examples)
+        return cls(key.astype(_holding(len(examples))), examples)
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -36,9 +38,8 @@ class Grouping:
     def determines(self, values: np.ndarray) -> bool:
         """Whether the values are constant within each group."""
         typical = values[self.examples]
-        return all(
-            (typical[self.codes[::step]] == values[::step]).all() for step in (97, 1)
-        )  # most fail early
+        steps = 97, 1  # most fail on a sample
+        return all((typical[self.codes[::step]] == values[::step]).all() for step in steps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,9 +115,8 @@ class Groups:
         starts = np.cumsum([0, *sizes]).tolist()
         self.size = starts[-1]
         self.spans = [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
-        self.index = np.array(codes, dtype=np.int32).T + np.array(
-            starts[:-1], dtype=np.int32
-        )  # [prompts, groupings]
+        self.index = np.array(codes, dtype=_holding(self.size)).T  # [prompts, groupings]
+        self.index += np.array(starts[:-1], dtype=self.index.dtype)
         counts = [
             np.bincount(own + size * held_out, minlength=2 * size).reshape(2, size)
             for own, size in zip(codes, sizes, strict=True)
@@ -124,7 +124,7 @@ class Groups:
         self.counts = torch.as_tensor(np.hstack(counts), device=device).float()  # [halves, groups]
         self.prompts = self.counts[:, self.spans[0]].sum(1).double()  # [halves]
 
-    def bags(self, prompts: np.ndarray | slice = slice(None)) -> Bags:
+    def bags(self, prompts: np.ndarray | slice) -> Bags:
         held_out = self.held_out[prompts]
         return Bags.of(self.index[prompts] + np.int32(self.size) * held_out[:, None], held_out, self.device)
 
@@ -133,12 +133,14 @@ class Groups:
         parts = []
         for some in activations.split(neurons_at_once(len(activations), self.device), dim=1):
             parts.append(Sums.zeros(self.size, some.float().mean(0)))
-            parts[-1].add(self._all_bags, some.float())
+            for bags, values in zip(self._all_bags, some.split(PROMPTS_AT_ONCE), strict=True):
+                parts[-1].add(bags, values.float())
         return Sums.cat(parts)
 
     @cached_property
-    def _all_bags(self) -> Bags:
-        return self.bags()
+    def _all_bags(self) -> list[Bags]:
+        starts = range(0, len(self.index), PROMPTS_AT_ONCE)
+        return [self.bags(slice(first, first + PROMPTS_AT_ONCE)) for first in starts]
 
     @cached_property
     def shared_counts(self) -> Tensor:
@@ -151,12 +153,10 @@ class Groups:
         counts = torch.empty(2, self.size, self.size, device=self.device)
         for at, rows in enumerate(self.spans):
             height = rows.stop - rows.start
-            row = codes[at] + half * height
+            row = codes[at].int() + half * height
             for columns, column in zip(self.spans[at:], codes[at:], strict=True):
                 width = columns.stop - columns.start
-                table = (
-                    column.add(row, alpha=width).bincount(minlength=2 * height * width).view(2, height, width)
-                )
+                table = (row * width + column).bincount(minlength=2 * height * width).view(2, height, width)
                 counts[:, rows, columns], counts[:, columns, rows] = table, table.mT
         return counts
 
@@ -176,6 +176,11 @@ class Groups:
 def neurons_at_once(prompts: int, device: torch.device) -> int:
     """How many whole grids to work on together: what suits a CPU's cache, or keeps a GPU busy."""
     return max(16, (2**21 if device.type == "cpu" else 2**25) // prompts)
+
+
+def _holding(count: int) -> np.dtype:
+    """The smallest integer type for codes below this. A million prompts have a code in each of fifty groupings."""
+    return np.min_scalar_type(-count - 1)
 
 
 def _ranked(values: np.ndarray) -> tuple[int, np.ndarray]:

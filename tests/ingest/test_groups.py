@@ -5,9 +5,10 @@ import torch
 from neuroncat.ingest.groups import Grouping, Groups
 
 
-@pytest.mark.parametrize("sizes", [[3, 7, 1], [300, 2]])
+@pytest.mark.parametrize("sizes", [[3, 7, 1], [100, 27], [300, 2]])
 @pytest.mark.parametrize("swap", [False, True])
-def test_counts_and_sums_are_those_of_one_hot_products(sizes, swap):
+def test_counts_and_sums_are_those_of_one_hot_products(sizes, swap, monkeypatch):
+    monkeypatch.setattr("neuroncat.ingest.groups.PROMPTS_AT_ONCE", 128)
     random = np.random.default_rng(0)
     codes, held_out = [random.integers(size, size=500) for size in sizes], random.random(500) < 0.3
     values = torch.as_tensor(random.normal(size=(500, 4))).float()
