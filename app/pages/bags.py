@@ -137,12 +137,8 @@ def _results(view: View, done: list[dict[str, Any]]) -> None:
     if not done:
         parts.notice("This bag has not been ablated.")
         return
-    words = {
-        row[
-            "experiment"
-        ]: f"{row['created']:%Y-%m-%d %H:%M:%S} UTC: set to {row['mode']} in {row['run']}, on {row['matching']}"
-        for row in done
-    }
+    wording = "{created:%Y-%m-%d %H:%M:%S} UTC: set to {mode} in {run}, on {matching}"
+    words = {row["experiment"]: wording.format(**row) for row in done}
     rows = ablations.results(view.catalog, st.selectbox("Result", words, format_func=words.__getitem__))
     left, right = st.columns(2, gap="large")
     with left:

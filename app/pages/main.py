@@ -27,6 +27,7 @@ from neuroncat.catalog.memo import remembered, stamp
 from neuroncat.catalog.paths import DEFAULT_PATH
 from neuroncat.catalog.reader import Catalog
 from neuroncat.catalog.runs import Run
+from neuroncat.catalog.studies import list_studies
 
 # Each page's title, Material icon and function. Its address is its title in lower case.
 PAGES: list[tuple[str, str, Callable[[View], None]]] = [
@@ -78,6 +79,9 @@ def frame(show: Callable[[View], None], catalog: Catalog, read_only: bool) -> No
             watch(catalog, stamp(catalog), runs)
         if runs:
             show(View(catalog, *choose(catalog, runs), read_only))
+        elif catalog.path.exists() and list_studies(catalog):
+            studies.stored(catalog, None)
+            parts.note("This catalog holds only results on pairs files. The other pages need a run.")
         else:
             welcome(catalog)
     except NeuroncatError as error:

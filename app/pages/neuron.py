@@ -1,7 +1,5 @@
 """Neuron: its grid beside what its labels predict, and all else that the catalog knows of it."""
 
-from shlex import quote
-
 import streamlit as st
 
 from neuroncat.app import figures
@@ -112,9 +110,7 @@ def _recording(view: View, of: Portrait) -> None:
             view.catalog, [of.neuron], view.run, subject=subject, progress=progress
         ),
     )
-    db = quote(view.catalog.path.name if view.read_only else str(view.catalog.path))
-    command = f"neuroncat record {layer}:{neuron} --place {place} --run {quote(view.run.run)} --db {db}"
-    st.code(command, language="bash", wrap_lines=True)
+    st.code(view.command(f"record {layer}:{neuron} --place {place}"), language="bash", wrap_lines=True)
 
 
 def _labels(view: View, of: Portrait) -> None:

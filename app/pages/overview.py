@@ -29,10 +29,7 @@ def show(view: View) -> None:
             }
         )
         if run.accuracy < summary.CANNOT_DO_BELOW:
-            words = (
-                "This model cannot do this task. Its labels say how neurons respond, not how it calculates."
-            )
-            parts.notice(words, kind="warning")
+            parts.notice(summary.CANNOT_DO, kind="warning")
         _examples(view)
 
         parts.section("The whole run")

@@ -1,7 +1,5 @@
 """Studies: the stored experiments on this run and on pairs files, and this run beside another."""
 
-from shlex import quote
-
 import streamlit as st
 
 from neuroncat.app import study_figures
@@ -16,21 +14,9 @@ from neuroncat.catalog.study_plans import STUDIES
 
 
 def show(view: View) -> None:
-    parts.title("Studies", "Chosen on one half of the prompts and measured on the other, with 95% intervals.")
-    results = remembered(_results, view.catalog, view.run.run)
-    if results:
-        names = {
-            code: printable(result.title + ("" if result.run else f", on {result.model}"))
-            for code, result in results.items()
-        }
-        _study(results[choice("Study", "study", list(results), format_func=names.get)])
-    else:
+    if not stored(view.catalog, view.run.run):
         parts.notice("This run has no studies yet. This command runs them all:")
-        db = quote(view.catalog.path.name if view.read_only else str(view.catalog.path))
-        st.code(
-            f"neuroncat study all --run {quote(view.run.run)} --db {db}",
-            language="bash",
-        )
+        st.code(view.command("study all"), language="bash")
     if others := [
         run.run for run in view.catalog.runs() if run.run != view.run.run and run.places > view.place
     ]:
@@ -41,7 +27,19 @@ def show(view: View) -> None:
             _comparison(remembered(_compared, view.catalog, view.run.run, other, view.place))
 
 
-def _results(catalog: Catalog, run: str) -> dict[str, Result]:
+def stored(catalog: Catalog, run: str | None) -> bool:
+    """Offers the results on this run and on pairs files, and says whether there are any."""
+    parts.title("Studies", "Chosen on one half of the prompts and measured on the other, with 95% intervals.")
+    if results := remembered(_results, catalog, run):
+        names = {
+            code: printable(result.title + ("" if result.run else f", on {result.model}"))
+            for code, result in results.items()
+        }
+        _study(results[choice("Study", "study", list(results), format_func=names.get)])
+    return bool(results)
+
+
+def _results(catalog: Catalog, run: str | None) -> dict[str, Result]:
     with catalog.session():
         own = [row for row in list_studies(catalog) if row["run"] in (run, None) and row["study"] in STUDIES]
         return {row["experiment"]: Result.load(catalog, row["experiment"]) for row in own}

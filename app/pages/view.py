@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from shlex import quote
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
@@ -29,6 +30,11 @@ class View:
     def neuron_link(self, layer: int, neuron: int, **elsewhere: object) -> str:
         return self.link("neuron", neuron=f"{layer}:{neuron}", **elsewhere)
 
+    def command(self, words: str) -> str:
+        """A command on this run, to copy. Visitors are not told where the file is."""
+        db = self.catalog.path.name if self.read_only else str(self.catalog.path)
+        return f"neuroncat {words} --run {quote(self.run.run)} --db {quote(db)}"
+
 
 def go(link: str) -> None:
     """Open one of the app's own links, from a callback or before a rerun. browser.js follows it, once."""
@@ -45,7 +51,9 @@ def linked(
         value = st.session_state[key]
         given = ";".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
         # With the run and place even if they are the defaults, which change as the catalog gains and loses runs.
-        here = {other: str(st.session_state[other]) for other in ("run", "place")}
+        here = {
+            other: str(st.session_state[other]) for other in ("run", "place") if other in st.session_state
+        }
         kept = {other: text for other, text in st.query_params.items() if other != "page"}
         st.query_params.from_dict(here | kept | {name: given})
 

@@ -1,6 +1,7 @@
 import tiny
 from streamlit.testing.v1 import AppTest
 
+from neuroncat import Catalog
 from neuroncat.ingest import ingest
 from neuroncat.ingest.progress import QUIET
 from neuroncat.ingest.studies import study
@@ -34,3 +35,12 @@ def test_the_page_shows_each_kind_of_result_and_a_comparison(catalog):
     )
     text, drawn = visit(catalog, other="<b>x")
     assert drawn == 5 and "&lt;b&gt;x are of unrelated models" in text and "top 50 heuristics" in text
+
+
+def test_a_catalog_without_runs_shows_its_results_on_pairs(tmp_path, model_folder):
+    lines = [f"{a}+1=,{a}+2=,{a + 1},{a + 2}" for a in range(7)]
+    (tmp_path / "p.csv").write_text("\n".join(["prompt,counterfactual,answer,counterfactual_answer", *lines]))
+    catalog = Catalog(tmp_path / "c.duckdb")
+    [result] = study(catalog, "path-patching", pairs=tmp_path / "p.csv", model=model_folder, progress=QUIET)
+    text, drawn = visit(catalog)
+    assert drawn == 2 and result.study.control in text
