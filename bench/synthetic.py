@@ -22,13 +22,7 @@ from neuroncat.ingest.rulebook import Rulebook
 from neuroncat.ingest.tables import name_heuristics
 
 HEURISTICS = 6000
-LABELS = (
-    0.04,
-    0.08,
-    0.16,
-    0.22,
-    0.5,
-)  # the share of neurons with 0 to 4 labels; about three each, as in the demo
+LABELS = (0.04, 0.08, 0.16, 0.22, 0.5)  # the shares of neurons with 0 to 4 labels, as in the demo
 TOKENS = 1000  # an answer's one token is its last three digits
 Random = np.random.Generator
 

@@ -46,7 +46,7 @@ def design(
     bag: Bag,
     on: str | None = None,
     mode: Mode = "mean",
-    sizes: Sequence[int] | None = None,
+    sizes: int | Sequence[int] | None = None,
     sample: int = SAMPLE,
     seed: int = 0,
     run: RunName = None,
@@ -57,9 +57,9 @@ def design(
         raise NeuroncatError(f"unknown mode {mode!r}: choose mean or zero")
     if not bag.neurons:
         raise NeuroncatError(f"bag {bag.name!r} is empty")
-    for size in sizes or ():
+    sizes = np.unique(len(bag) if sizes is None else sizes).tolist() or [len(bag)]
+    for size in sizes:
         check_count(size, f"a size for bag {bag.name!r}", most=len(bag))
-    sizes = sorted(set(sizes or [len(bag)]))
     with catalog.session():
         run = applied_run(catalog, bag, run)
         problems, usable = catalog.problems(run)

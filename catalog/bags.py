@@ -28,9 +28,7 @@ Pair = tuple[int, int]
 @dataclass(frozen=True)
 class Bag:
     run: Run
-    neurons: dict[
-        Neuron, tuple[str, ...]
-    ]  # the most important first, each with the labels that brought it in
+    neurons: dict[Neuron, tuple[str, ...]]  # the most important first, with the labels that brought each in
     recipe: str
     target: str | None = None  # the prompts that it was made for, in words
     target_pairs: frozenset[Pair] = frozenset()  # and as (a, b): the words may be a stranger's, and never run

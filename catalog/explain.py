@@ -47,9 +47,7 @@ class TokenExplanation:
 class Explanation:
     run: Run
     problem: Problems
-    answer: (
-        str  # the model's. From the catalog it is known up to its first wrong token, and then ends in "..."
-    )
+    answer: str  # the model's. The catalog knows it up to its first wrong token, and then has "..."
     correct: bool
     tokens: list[TokenExplanation]  # in reading order
     live: bool  # the model was run, so every neuron and head is covered
@@ -100,8 +98,7 @@ def explain(catalog: Catalog, text: str, run: RunName = None) -> Explanation:
             "FROM predictions WHERE run = $run AND a = $a AND b = $b ORDER BY place DESC", **at
         )
         tokens = {row["token_id"]: row for row in catalog.sql("FROM tokens WHERE run = $run", run=run.run)}
-        cell = (at["a"] - run.operand_lo) * run.side + at["b"] - run.operand_lo + 1  # type: ignore[operator]
-        explained = [_stored_token(catalog, run, cell, prediction, tokens) for prediction in predictions]
+        explained = [_stored_token(catalog, run, prediction, tokens) for prediction in predictions]
     said = ""
     for token in explained:
         said += token.token
@@ -113,9 +110,7 @@ def explain(catalog: Catalog, text: str, run: RunName = None) -> Explanation:
     return Explanation(run, problem, said.strip(" "), prompt[0]["correct"], explained, live=False)
 
 
-def _stored_token(
-    catalog: Catalog, run: Run, cell: int, prediction: Row, tokens: dict[int, Row]
-) -> TokenExplanation:
+def _stored_token(catalog: Catalog, run: Run, prediction: Row, tokens: dict[int, Row]) -> TokenExplanation:
     said, right = tokens[prediction["predicted_id"]], tokens[prediction["answer_id"]]
     if said["weight_index"] is None:
         raise NeedsModelError(f"run {run.run} stores no weights on the token {said['token']!r}")
@@ -123,11 +118,12 @@ def _stored_token(
     rival = (
         f"list_avg(weights[:{answers}])" if said is right else f"weights[{int(right['weight_index']) + 1}]"
     )
-    # A layer at a time: in one scan DuckDB copies 2,048 whole grids at once, 400 MB more at 300 x 300.
+    # A few layers at a time: in one scan DuckDB copies 2,048 whole grids at once, 400 MB more at 300 x 300.
+    step = max(1, 2**25 // (run.top * run.side**2))
     activations = " UNION ALL ".join(
-        "SELECT run, layer, neuron, low + (('0x' || hex(cells[$cell:$cell]))::INTEGER - 1) * step AS activation"
-        f" FROM grids WHERE run = $run AND place = $place AND layer = {layer}"
-        for layer in range(run.layers)
+        "SELECT run, layer, neuron, value AS activation FROM activations"
+        f" WHERE run = $run AND place = $place AND a = $a AND b = $b AND layer BETWEEN {first} AND {first + step - 1}"
+        for first in range(0, run.layers, step)
     )
     found = catalog.arrays(
         f"""
@@ -136,7 +132,8 @@ def _stored_token(
         """,
         run=run.run,
         place=prediction["place"],
-        cell=cell,
+        a=prediction["a"],
+        b=prediction["b"],
         index=said["weight_index"],
     )
     scaled = found["activation"] / prediction["norm_scale"]

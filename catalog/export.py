@@ -19,19 +19,9 @@ BAG_VERSION = 1
 SCRIPTS = ("transformer-lens", "nnsight", "hooks")
 SUFFIXES = {"json": ".json", "csv": ".csv", "neuronpedia": ".json"} | dict.fromkeys(SCRIPTS, ".py")
 RUN_FIELDS = (
-    *(
-        "run",
-        "identity",
-        "weights",
-        "commit",
-        "adapter",
-        "adapter_commit",
-        "dtype",
-        "operator",
-        "operand_lo",
-        "operand_hi",
-    ),
-    *("template", "chat", "checks_stop", "seed", "layers", "neurons_per_layer"),
+    *("run", "identity", "weights", "commit", "adapter", "adapter_commit", "dtype"),
+    *("operator", "operand_lo", "operand_hi", "template", "chat", "checks_stop", "seed"),
+    *("layers", "neurons_per_layer"),
 )
 
 

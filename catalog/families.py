@@ -182,9 +182,7 @@ def operand_terms(grid: Problems, variable: str) -> list[Term]:
     return [
         *operand_ranges(grid, variable),
         *windows(variable, 2),
-        *(
-            Residues(variable, 20, tuple(range(start, start + 10))) for start in (0, 10)
-        ),  # an even or odd tens digit
+        *(Residues(variable, 20, tuple(range(at, at + 10))) for at in (0, 10)),  # an even or odd tens digit
         *(Residues(variable, 5, (residue,)) for residue in range(5)),
         *(window for window in windows(variable, 10) if len(window.residues) <= 6),
     ]

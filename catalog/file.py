@@ -55,9 +55,7 @@ def connect(path: Path, write: bool = False) -> Iterator[Connection]:
         except (DBAPIError, duckdb.Error) as error:
             raise _translate(getattr(error, "orig", error), path) from error
         except RuntimeError as error:
-            if isinstance(
-                error.__cause__ or error.__context__, KeyboardInterrupt
-            ):  # as DuckDB reports Ctrl-C
+            if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):  # DuckDB's form of Ctrl-C
                 raise KeyboardInterrupt from None
             raise
         finally:

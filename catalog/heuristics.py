@@ -214,11 +214,7 @@ class Residues(Term):
     @classmethod
     def cells(cls, terms: Sequence[Self], values: np.ndarray) -> np.ndarray:
         every = np.arange(terms[0].modulus)
-        signatures = np.packbits([term.holds(every) for term in terms], axis=0).T
-        codes: dict[bytes, int] = {}
-        return np.array([codes.setdefault(row.tobytes(), len(codes)) for row in signatures])[
-            values % len(every)
-        ]
+        return number_columns(np.array([term.holds(every) for term in terms]))[values % len(every)]
 
 
 @dataclass(frozen=True)
@@ -347,6 +343,14 @@ def term_from_row(row: Mapping[str, Any]) -> Term:
     if row.get("among") is not None:
         return OneOf(row["variable"], tuple(row["among"]))
     return Range(row["variable"], row.get("lo"), row.get("hi"))
+
+
+def number_columns(masks: np.ndarray) -> np.ndarray:
+    """For masks [rules, cases], a number for each case that it shares with those that no rule tells from it."""
+    numbers: dict[bytes, int] = {}
+    return np.array(
+        [numbers.setdefault(case.tobytes(), len(numbers)) for case in np.packbits(masks, axis=0).T]
+    )
 
 
 @cache

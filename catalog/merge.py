@@ -22,7 +22,7 @@ ADDITIONS = {
 }
 
 
-def merge(catalog: Catalog, *others: str | Path) -> Rows:
+def merge(catalog: Catalog, *others: str | Path | Catalog) -> Rows:
     """Add the files' runs, bags and results. A name that is taken by something else gets a number."""
     paths.check_writable(catalog.path)
     sources = [Catalog(path) for path in others]
@@ -81,9 +81,8 @@ def _top_up(catalog: Catalog, own: Run, source: Catalog, run: Run) -> Run:
     with catalog.session(write=True) as connection:
         for name in names:
             text = f"concat_ws(' ', {ADDITIONS[name]})"
-            held = catalog.arrays(f"SELECT DISTINCT {text} AS key FROM {name} WHERE run = $run", run=own.run)[
-                "key"
-            ]
+            keys = f"SELECT DISTINCT {text} AS key FROM {name} WHERE run = $run"
+            held = catalog.arrays(keys, run=own.run)["key"]
             query = f"FROM {name} WHERE run = $run AND {text} NOT IN (SELECT unnest($held::VARCHAR[]))"
             insert(connection, name, _arrow(source, query, run=run.run, held=held.tolist()), run=own.run)
         mark_grids(connection, own.run)

@@ -101,9 +101,7 @@ def _keeping(own: Labels, other: Labels) -> Agreement:
     _, here, there = np.intersect1d(own.neuron, other.neuron, return_indices=True)
     correlation = own.vectors @ other.vectors.T
     same = np.block([[correlation, -correlation], [-correlation, correlation]]) >= SAME_RULE
-    ours, theirs = (
-        view.rule + len(view.texts) * (view.polarity < 0) for view in (own, other)
-    )  # index `same`
+    ours, theirs = (view.rule + len(view.texts) * (view.polarity < 0) for view in (own, other))  # in `same`
     kept, lucky = np.zeros((2, len(own.neuron)))
     kept[here] = same[ours[here], theirs[there]]
     lucky[here] = (same @ np.bincount(theirs, minlength=same.shape[1]))[ours[here]] / len(theirs)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,12 +32,15 @@ RunName = str | Run | None  # None is the catalog's only run
 class Catalog:
     """A catalog file. It is open only during a call, so an ingest can write to it in between."""
 
-    def __init__(self, path: str | Path = DEFAULT_PATH) -> None:
+    def __init__(self, path: str | PathLike[str] = DEFAULT_PATH) -> None:
         self.path = Path(path).expanduser()
         self._open = threading.local()
 
     def __repr__(self) -> str:
         return f"Catalog({str(self.path)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     @contextmanager
     def session(self, write: bool = False) -> Iterator[Connection]:

@@ -7,6 +7,7 @@ from neuroncat.catalog.rows import Rows, printable
 from neuroncat.catalog.runs import Run
 
 CANNOT_DO_BELOW = 0.1
+CANNOT_DO = "This model cannot do this task. Its labels say how neurons respond, not how it calculates."
 
 
 def coverage(catalog: Catalog, run: RunName = None) -> Rows:
@@ -46,9 +47,7 @@ def summary(catalog: Catalog, run: RunName = None) -> str:
         f"Accuracy: {run.accuracy:.1%} of {run.prompts:,} prompts",
     ]
     if run.accuracy < CANNOT_DO_BELOW:
-        lines.append(
-            "This model cannot do this task. Its labels say how neurons respond, not how it calculates."
-        )
+        lines.append(CANNOT_DO)
     lines += _tokenizer_notes(catalog, run)
     lines += ["", "Place 0 is the last answer token.", coverage(catalog, run).to_table()]
     if neurons := important_neurons(catalog, run):

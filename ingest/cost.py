@@ -58,10 +58,8 @@ def estimate(source: Source, job: Job, template: Template) -> Cost:
     model, problems = source.skeleton(), job.problems()
     anatomy, itemsize = dissect(model), resources.DTYPES[source.dtype].itemsize
     hidden = model.config.get_text_config().hidden_size
-    layers, width = (
-        len(anatomy.layers),
-        max(part.numel() for part in anatomy.layers[0].down.parameters()) // hidden,
-    )
+    layers = len(anatomy.layers)
+    width = max(part.numel() for part in anatomy.layers[0].down.parameters()) // hidden
 
     spread = tokenize(
         source.tokenizer, template, problems.take(np.linspace(0, len(problems) - 1, 499).astype(int))

@@ -147,9 +147,8 @@ class Fitter:
             crosses.append(torch.stack([screen.sizes[pick], *shared], dim=1))
             pulls.append(rows.mul_(residual[:, screen.span]).sum(1))
             favours.append(screen.favour[pick])
-        pull, cross, favour = (
-            torch.stack(each, dim=1).double() for each in (pulls, crosses, favours)
-        )  # [N, screens, ...]
+        # Each is [N, screens, ...].
+        pull, cross, favour = (torch.stack(each, dim=1).double() for each in (pulls, crosses, favours))
         gram, size = model.gram[0], cross[..., 0]
         total, sizes = gram[:, :1, :1], gram[:, :1, 1:]
         novelty = size - (cross @ torch.linalg.inv(gram) * cross).sum(2)

@@ -3,7 +3,9 @@
 Only safetensors are read, and no code from a repository is ever run.
 """
 
+import atexit
 import json
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -154,10 +156,8 @@ def find_model(
     where, dtype = resources.find_device(device), dtype and resources.find_dtype(dtype)
     if (Path(model) / ADAPTER_CONFIG).is_file() and not (Path(model) / "config.json").is_file():
         with _loading(str(model)):
-            model, adapter = (
-                json.loads((Path(model) / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"],
-                model,
-            )
+            adapter = model
+            model = json.loads((Path(adapter) / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
     files = Files.find(str(model), revision, "config.json")
     lora = Files.find(str(adapter), adapter_revision, ADAPTER_CONFIG) if adapter else None
     with _loading(files.name):
@@ -262,9 +262,6 @@ def _merge_adapter(model: Any, adapter: Files) -> Any:
 
 
 def _scratch() -> str:
-    import atexit
-    import tempfile
-
     folder = tempfile.TemporaryDirectory(prefix="neuroncat-offload-")
     atexit.register(folder.cleanup)
     return folder.name

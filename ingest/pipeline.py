@@ -22,7 +22,7 @@ from neuroncat.ingest.settings import plan
 
 def ingest(
     model: Any = DEMO_MODEL,
-    db: str | Path = paths.DEFAULT_PATH,
+    db: str | Path | Catalog = paths.DEFAULT_PATH,
     *,
     ops: str | Sequence[str] | None = None,
     operands: str | tuple[int, int] | None = None,

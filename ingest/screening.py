@@ -2,10 +2,10 @@
 
 from itertools import groupby
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from neuroncat.catalog.heuristics import number_columns
 from neuroncat.ingest.groups import Groups
 from neuroncat.ingest.rulebook import Block, Rulebook
 
@@ -34,13 +34,8 @@ class Screen:
         first, kept = 0, block.masks[usable]
         for _, run in groupby(block.shapes[usable].tolist()):
             own = slice(first, first + len(list(run)))
-            codes: dict[bytes, int] = {}
-            cell = [
-                codes.setdefault(column.tobytes(), len(codes)) for column in np.packbits(kept[own], axis=0).T
-            ]
-            pooling = torch.nn.functional.one_hot(
-                torch.tensor(cell, device=device)
-            ).float()  # [groups, cells]
+            cell = torch.as_tensor(number_columns(kept[own]), device=device)
+            pooling = torch.nn.functional.one_hot(cell).float()  # [groups, cells]
             rows = self.masks[own][:, pooling.argmax(0)] * weight[own, None]
             self._shapes.append((first, pooling, rows.T.contiguous()))
             first = own.stop
@@ -51,9 +46,8 @@ class Screen:
         picks = torch.stack(
             [first + pick for (first, _, _), (_, pick) in zip(self._shapes, found, strict=True)], dim=1
         )
-        return picks.gather(1, torch.stack([value for value, _ in found], dim=1).argmax(1, keepdim=True))[
-            :, 0
-        ]
+        best = torch.stack([value for value, _ in found], dim=1).argmax(1, keepdim=True)
+        return picks.gather(1, best)[:, 0]
 
 
 def _largest(sums: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

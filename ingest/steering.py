@@ -53,10 +53,8 @@ def steer(
     subject = Subject.of(catalog, run, subject, device)
     neurons = sorted(bag.neurons)
     problems, held_out = catalog.problems(run, neurons[-1].place)
-    truth, chosen = (
-        _evaluate(catalog, variable, problems.result),
-        list(dict.fromkeys(np.ravel(to).tolist())),
-    )
+    truth = _evaluate(catalog, variable, problems.result)
+    chosen = list(dict.fromkeys(np.ravel(to).tolist()))
     if unseen := [value for value in chosen if value not in truth[~held_out]]:
         raise NeuroncatError(f"no fitting prompt has {variable} = {unseen[0]}")
     _check_steerable(subject.prompts(problems), {neuron.place for neuron in neurons}, truth, variable)
@@ -94,9 +92,8 @@ def steer(
     results = table(
         chosen=goal, a=pairs.a, b=pairs.b, said=said[len(picked) :], followed_before=before, followed=after
     )
-    experiment = identity_of({"steering": [bag.name, neurons, run.identity, variable, chosen, sample, seed]})[
-        :12
-    ]
+    what = [bag.name, neurons, run.identity, variable, chosen, sample, seed]
+    experiment = identity_of({"steering": what})[:12]
     with catalog.session(write=True):
         saved_bag(catalog, bag)  # it may have changed while the model ran
         write_experiment(

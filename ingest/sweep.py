@@ -28,10 +28,8 @@ class PlaceRecord:
         self.having = prompts.having(place)
         self.tokens, self.token_index = np.unique(prompts.answer(self.having, place), return_inverse=True)
         # One allocation, which goes back to the system when it is freed; many small ones would not.
-        by_group, squares = (
-            centre.new_zeros(len(centre), 2, groups.size, centre.shape[1]),
-            centre.new_zeros(len(centre), 2, centre.shape[1]),
-        )
+        by_group = centre.new_zeros(len(centre), 2, groups.size, centre.shape[1])
+        squares = centre.new_zeros(len(centre), 2, centre.shape[1])
         self.sums = list(map(Sums, by_group, squares.double(), centre))
         # Activation over norm scale, summed by answer token: times the weights, the direct logit attribution.
         self.scaled = centre.new_zeros(len(centre), len(self.tokens), centre.shape[1])

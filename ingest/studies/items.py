@@ -107,10 +107,8 @@ class Pairs:
     @classmethod
     def of(cls, items: Items, counterfactuals: Items) -> Self:
         """Answers are compared token by token from their start, as far as the shorter goes."""
-        pairs, both = (
-            cls(items, counterfactuals),
-            np.minimum(*(x.lengths - x.starts for x in (items, counterfactuals))),
-        )
+        pairs = cls(items, counterfactuals)
+        both = np.minimum(*(x.lengths - x.starts for x in (items, counterfactuals)))
         compared = items.predicting & (items.depth < (items.starts - 1 + both)[:, None])
         there = pairs.counterparts(compared)
         rivals, reverse = np.full_like(items.tokens, PAD), np.full_like(counterfactuals.tokens, PAD)
@@ -119,10 +117,8 @@ class Pairs:
 
     @classmethod
     def from_text(cls, tokenizer: Any, pairs: Sequence[TextPair], groups: Sequence[str]) -> Self:
-        own, other = (
-            [(p.prompt, p.answer) for p in pairs],
-            [(p.counterfactual, p.counterfactual_answer) for p in pairs],
-        )
+        own = [(pair.prompt, pair.answer) for pair in pairs]
+        other = [(pair.counterfactual, pair.counterfactual_answer) for pair in pairs]
         items = Items.from_text(tokenizer, own, [pair.spans for pair in pairs], groups)
         return cls.of(items, Items.from_text(tokenizer, other))
 

@@ -138,9 +138,8 @@ def _draw(lab: Lab, operator: Operator, lo: int, hi: int) -> tuple[Problems, Pro
     judged = np.flatnonzero(~seen)[: min(sample, len(problems) * 2 // 3)]
     if not len(judged):
         raise NeuroncatError("it has too few problems")
-    return problems.take(np.setdiff1d(np.arange(len(problems)), judged)[: -(-sample // 2)]), problems.take(
-        judged
-    )
+    others = np.setdiff1d(np.arange(len(problems)), judged)[: -(-sample // 2)]
+    return problems.take(others), problems.take(judged)
 
 
 def _written(lab: Lab, template: Template | None, problems: Problems) -> Items:

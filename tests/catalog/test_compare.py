@@ -196,6 +196,9 @@ def test_each_neuron_kept_changed_or_lost_its_job(family):
             assert row["job"] == ("kept" if any(same) else "changed" if labels else "lost")
 
 
+@pytest.mark.filterwarnings(
+    "ignore:invalid value"
+)  # a rule that holds on all these prompts correlates with none
 def test_the_timeline_says_when_each_heuristic_appears(family):
     names = ["stranger", "tuned", "tiny"]
     rows, labels = compare(family, names, place=0).rows, [primaries(family, name, False) for name in names]

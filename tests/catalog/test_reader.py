@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from neuroncat import Catalog, NeuroncatError
-from neuroncat.catalog import compose, console, schema
+from neuroncat.catalog import compose, console, file, schema
 from neuroncat.catalog.bags import load_bag, save_bag
 from neuroncat.catalog.rows import Rows
 from neuroncat.catalog.schema import tables_with
@@ -156,6 +156,17 @@ def test_a_run_appears_whole_or_not_at_all(catalog):
     assert write_run(catalog, other, {"places": places}).run == "tiny-2"
     with pytest.raises(NeuroncatError, match="pick one with --run: tiny, tiny-2"):
         catalog.run()
+
+
+def test_a_later_run_leaves_a_large_catalogs_grids_where_they_are(catalog, monkeypatch):
+    def blocks():
+        return catalog.sql("SELECT block_id, count FROM pragma_storage_info('grids') WHERE row_group_id = 0")
+
+    monkeypatch.setattr(file, "LARGE_BYTES", 0)
+    before, grids = blocks(), pa.Table.from_pylist(catalog.sql("FROM grids"))
+    for name in "xyz":
+        write_run(catalog, replace(catalog.run("tiny"), identity=name), {"grids": grids})
+    assert blocks() == before
 
 
 def test_deleting_a_run_leaves_nothing_of_it(catalog):
