@@ -20,7 +20,7 @@ from sqlalchemy import Connection, create_engine
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import NullPool
 
-from neuroncat.catalog import schema
+from neuroncat.catalog import paths, schema
 from neuroncat.catalog.errors import CatalogBusyError, NeuroncatError, first_line
 from neuroncat.catalog.literals import quoted
 
@@ -71,6 +71,7 @@ def create(path: Path) -> None:
     """Make an empty catalog unless the path exists. A half-made file never has the catalog's name."""
     if path.exists():
         return
+    paths.check_writable(path)
     try:
         with tempfile.TemporaryDirectory(prefix=".neuroncat-", dir=path.parent) as folder:
             draft = Path(folder) / "draft.duckdb"

@@ -17,6 +17,10 @@ def check_writable(path: Path) -> None:
         raise NeuroncatError(f"cannot write to {path}: the folder {path.parent} does not exist")
     if not os.access(path.parent, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
         raise NeuroncatError(f"cannot write to {path}: permission denied")
+    if (log := Path(f"{path}.wal")).exists() and not path.exists():  # DuckDB would replay it into a new file
+        raise NeuroncatError(
+            f"{log} is the log of a catalog that is gone: move it to that catalog, or delete it"
+        )
 
 
 def write_text(path: Path, text: str, overwrite: bool = False) -> None:

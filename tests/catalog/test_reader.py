@@ -176,6 +176,13 @@ def test_deleting_a_run_leaves_nothing_of_it(catalog):
     assert not any(catalog.sql(f"FROM {table}") for table in tables_with("run"))
 
 
+def test_the_log_of_a_deleted_catalog_is_not_replayed_into_a_new_one(shared_catalog, tmp_path):
+    (tmp_path / "c.duckdb.wal").write_bytes(b"log")
+    with pytest.raises(NeuroncatError, match="log of a catalog that is gone"):
+        write_run(Catalog(tmp_path / "c.duckdb"), shared_catalog.run(), {})
+    assert [path.name for path in tmp_path.iterdir()] == ["c.duckdb.wal"]
+
+
 def test_a_missing_catalog_is_not_created_by_reading(tmp_path):
     with pytest.raises(NeuroncatError, match="neuroncat ingest"):
         Catalog(tmp_path / "none.duckdb").runs()
