@@ -2,8 +2,9 @@
 
 import os
 import sys
+from typing import Annotated
 
-from typer import Typer
+from typer import Exit, Option, Typer
 
 from neuroncat.app.commands import bags, interventions, labels, runs, serve, studies
 from neuroncat.app.commands.options import say
@@ -20,11 +21,29 @@ for group in (runs, bags, interventions, labels, studies, serve):
     cli.add_typer(group.commands)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"neuroncat {version('neuroncat')}")
+        raise Exit
+
+
+@cli.callback()
+def _options(
+    _: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         cli(prog_name="neuroncat")
-    except NeuroncatError as error:
+    except (NeuroncatError, OSError) as error:
         say(f"neuroncat: {error}")
         sys.exit(1)

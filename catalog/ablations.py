@@ -57,7 +57,7 @@ def design(
         raise NeuroncatError(f"unknown mode {mode!r}: choose mean or zero")
     if not bag.neurons:
         raise NeuroncatError(f"bag {bag.name!r} is empty")
-    sizes = np.unique(len(bag) if sizes is None else sizes).tolist() or [len(bag)]
+    sizes = sorted(set([sizes] if isinstance(sizes, int) else sizes or [len(bag)]))
     for size in sizes:
         check_count(size, f"a size for bag {bag.name!r}", most=len(bag))
     with catalog.session():

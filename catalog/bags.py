@@ -113,6 +113,10 @@ def load_bag(catalog: Catalog, name: str) -> Bag:
         )
 
 
+def as_bag(catalog: Catalog, bag: str | Bag) -> Bag:
+    return load_bag(catalog, bag) if isinstance(bag, str) else bag
+
+
 def saved_bag(catalog: Catalog, bag: str | Bag) -> Bag:
     """Results are stored under a bag's name, so a bag given as an object must be the one saved under it."""
     if isinstance(bag, str):
@@ -122,10 +126,10 @@ def saved_bag(catalog: Catalog, bag: str | Bag) -> Bag:
     return bag
 
 
-def delete_bag(catalog: Catalog, name: str) -> None:
+def delete_bag(catalog: Catalog, name: str | Bag) -> None:
     """Remove a bag and its results."""
     with catalog.session(write=True) as connection:
-        remove_everywhere(connection, bag=load_bag(catalog, name).name)
+        remove_everywhere(connection, bag=saved_bag(catalog, name).name)
 
 
 def bag_names(catalog: Catalog) -> list[str]:
@@ -148,7 +152,8 @@ def neuron_rows(catalog: Catalog, run: Run, neurons: list[Neuron]) -> Rows:
     )
 
 
-def show_bag(catalog: Catalog, bag: Bag) -> Rows:
+def show_bag(catalog: Catalog, bag: str | Bag) -> Rows:
+    bag = as_bag(catalog, bag)
     shown = ("place", "layer", "neuron", "effect", "explained")
     rows = zip(neuron_rows(catalog, bag.run, list(bag.neurons)), bag.neurons.values(), strict=True)
     return Rows({key: row[key] for key in shown} | {"heuristics": "; ".join(texts)} for row, texts in rows)
@@ -163,8 +168,9 @@ def matches(catalog: Catalog, bag: Bag, problems: Problems) -> np.ndarray:
     return counts
 
 
-def coverage(catalog: Catalog, bag: Bag) -> Grid:
+def coverage(catalog: Catalog, bag: str | Bag) -> Grid:
     """How many of the bag's labels hold on each prompt."""
+    bag = as_bag(catalog, bag)
     problems = Problems.grid(find_operator(bag.run.operator), bag.run.operand_lo, bag.run.operand_hi)
     return Grid.of(bag.run, problems, matches(catalog, bag, problems))
 

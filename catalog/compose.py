@@ -22,6 +22,7 @@ def where(
 ) -> Bag:
     """The neurons with a label that meets a SQL condition on `neuron_labels`, largest effect first."""
     run = catalog.run(run)
+    catalog.check_condition(condition, "neuron_labels", "family = 'modulo'")
     neurons = _labelled(catalog, run, place, limit, f"({condition}\n)")
     return Bag(run, neurons, recipe_of(f"where {condition}", place, limit))
 
@@ -98,10 +99,10 @@ def of_neurons(
     recipe: str = "a list of neurons",
 ) -> Bag:
     """These (place, layer, neuron), in the order given, each with its primary label."""
-    run = catalog.run(run)
+    run, neurons = catalog.run(run), list(neurons)
+    among = f"SELECT place, layer, neuron FROM {listed('place, layer, neuron', neurons)}"
     bag = Bag(run, {Neuron(*map(int, neuron)): () for neuron in neurons}, recipe)
     bag.check_fits(run)
-    among = f"SELECT place, layer, neuron FROM {listed('place, layer, neuron', list(bag.neurons))}"
     bag.neurons.update(
         _labelled(catalog, run, None, None, f"is_primary AND (place, layer, neuron) IN ({among})")
     )

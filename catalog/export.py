@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from neuroncat.catalog import ablations
-from neuroncat.catalog.bags import Bag, Neuron, applied_run, neuron_rows, saved_bag
+from neuroncat.catalog.bags import Bag, Neuron, applied_run, as_bag, neuron_rows, saved_bag
 from neuroncat.catalog.errors import NeedsModelError, NeuroncatError
 from neuroncat.catalog.reader import Catalog, RunName
 from neuroncat.catalog.rows import Row, Rows
@@ -26,7 +26,7 @@ RUN_FIELDS = (
 
 
 def export(
-    catalog: Catalog, bag: Bag, form: str = "json", run: RunName = None, experiment: bool = False
+    catalog: Catalog, bag: str | Bag, form: str = "json", run: RunName = None, experiment: bool = False
 ) -> str:
     """The file's text. `experiment` adds the prompts, controls and accuracy of the bag's latest ablation."""
     if form not in SUFFIXES:
@@ -34,6 +34,7 @@ def export(
     if experiment and form in ("csv", "neuronpedia"):
         raise NeuroncatError(f"a {form} list cannot carry an experiment: use json or a script")
     with catalog.session():
+        bag = as_bag(catalog, bag)
         run = applied_run(catalog, bag, run)
         content = document(catalog, bag, run)
         if experiment:

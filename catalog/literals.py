@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from neuroncat.catalog.errors import NeuroncatError
+
 
 def quoted(text: str) -> str:
     return "'" + text.replace("'", "''").replace("\0", "") + "'"
@@ -15,7 +17,10 @@ def listed(columns: str, rows: Any) -> str:
     DuckDB binds a list slowly, a number at a time, but is quick to cast its text.
     """
     names = columns.split(", ")
-    values = np.array(rows, dtype=np.int64).reshape(-1, len(names))
+    values = np.array(rows, dtype=np.int64)
+    if values.size != len(values) * len(names):
+        raise NeuroncatError(f"each of these must be ({columns}), and {values[0].tolist()} is not")
+    values = values.reshape(-1, len(names))
     lists = (
         f"unnest('{own.tolist()}'::BIGINT[]) AS {name}" for name, own in zip(names, values.T, strict=True)
     )

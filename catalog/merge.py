@@ -1,5 +1,6 @@
 """Joining catalogs. Runs, bags and experiments are matched by content, so a repeat adds nothing."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,12 +54,29 @@ def _merge_one(catalog: Catalog, source: Catalog) -> list[Row]:
         for name in bag_names(source):
             bag = load_bag(source, name)
             bag = replace(bag, run=runs[bag.run.run])
-            numbered = (own for own in own_bags if name in (own.name, own.name.rpartition("-")[0]))
-            same = next(filter(bag.same_as, numbered), None)
+            namesakes = sorted(
+                (own for own in own_bags if _stem(own.name) == _stem(name)), key=lambda own: own.name != name
+            )
+            same = next((own for own in namesakes if own.same_as(replace(bag, recipe=own.recipe))), None)
             names["bag"][name] = (same or save_bag(catalog, free_name(name, bag_names(catalog)), bag)).name
             report.append({"kind": "bag", "name": name, "stored_as": names["bag"][name], "added": not same})
-        _copy_experiments(catalog, source, names)
+        if theirs := _experiments(source):
+            new = theirs - _experiments(catalog)
+            _copy_experiments(catalog, source, sorted(new), names)
+            report.append(
+                {
+                    "kind": "results",
+                    "name": f"{len(new)} new of {len(theirs)}",
+                    "stored_as": None,
+                    "added": bool(new),
+                }
+            )
     return report
+
+
+def _stem(name: str) -> str:
+    """Without the numbers that earlier merges gave it."""
+    return re.sub(r"(-\d+)+$", "", name)
 
 
 def _copy_run(catalog: Catalog, source: Catalog, run: Run) -> Run:
@@ -96,13 +114,18 @@ def _weighted(catalog: Catalog, run: Run) -> Rows:
     )
 
 
-def _copy_experiments(catalog: Catalog, source: Catalog, names: dict[str, dict[str, str]]) -> None:
+def _experiments(catalog: Catalog) -> set[str]:
     union = " UNION ".join(f"SELECT experiment FROM {name}" for name in tables_with("experiment"))
-    held = catalog.arrays(union)["experiment"].tolist()
+    return set(catalog.arrays(union)["experiment"])
+
+
+def _copy_experiments(
+    catalog: Catalog, source: Catalog, new: list[str], names: dict[str, dict[str, str]]
+) -> None:
     with catalog.session(write=True) as connection:
         for name in tables_with("experiment"):
             rows = _arrow(
-                source, f"FROM {name} WHERE experiment NOT IN (SELECT unnest($held::VARCHAR[]))", held=held
+                source, f"FROM {name} WHERE experiment IN (SELECT unnest($new::VARCHAR[]))", new=new
             )
             for key in names.keys() & rows.column_names:
                 renamed = pa.array([names[key].get(old) for old in rows[key].to_pylist()], pa.string())

@@ -14,6 +14,7 @@ from neuroncat.catalog.sheets import SheetRow, read_sheet
 
 COLUMNS = ("prompt", "counterfactual", "answer", "counterfactual_answer")
 RESERVED = ("rest", "all", "mixed")  # results use these beside the names of token groups
+ROW_NUMBERS = ("id", "index", "row", "#")  # an operand may match one by chance
 MAX_GROUPS = 20
 Span = tuple[int, int]
 
@@ -32,7 +33,7 @@ class TextPair:
 class PairsFile:
     name: str
     groups: list[str]
-    ignored: list[str]  # further columns whose text is in no prompt, such as remarks
+    ignored: list[str]  # further columns that name no span, such as remarks
     pairs: list[TextPair]
 
     @classmethod
@@ -41,9 +42,14 @@ class PairsFile:
         rows = read_sheet(path, COLUMNS)
         further = [name for name in rows[0].cells if name not in COLUMNS] if rows else []
         filled = {name: [row for row in rows if row.cells[name].strip()] for name in further}
-        groups = [name for name in further if any(_in_prompt(row, name) for row in filled[name])]
+        groups = [
+            name
+            for name in further
+            if name not in ROW_NUMBERS and any(_in_prompt(row, name) for row in filled[name])
+        ]
         ignored = [name for name in further if filled[name] and name not in groups]
-        if rows and all(row.cells["counterfactual"][:1] == " " != row.cells["prompt"][:1] for row in rows):
+        spaced = [row for row in rows if row.cells["counterfactual"][:1] == " " != row.cells["prompt"][:1]]
+        if 2 * len(spaced) > len(rows):
             raise NeuroncatError(
                 f"{path} has a space after each separator, and spaces in a cell count: remove them"
             )

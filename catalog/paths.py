@@ -26,6 +26,7 @@ def check_writable(path: Path) -> None:
 def write_text(path: Path, text: str, overwrite: bool = False) -> None:
     """Write a file whole or not at all, and never over another unless asked."""
     check_new(path, overwrite)
+    path = path.expanduser().resolve()  # a link stays a link
     try:
         with tempfile.TemporaryDirectory(prefix=".neuroncat-", dir=path.parent) as folder:
             draft = Path(folder) / "draft"
@@ -36,7 +37,7 @@ def write_text(path: Path, text: str, overwrite: bool = False) -> None:
 
 
 def check_new(path: Path, overwrite: bool) -> None:
-    check_writable(path)
+    check_writable(path := path.expanduser())
     if path.exists() and not overwrite:
         raise NeuroncatError(f"{path} exists: name another file, or pass --overwrite to replace it")
     if path.exists() and not path.is_file():

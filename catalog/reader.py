@@ -4,6 +4,7 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
 from itertools import groupby
 from os import PathLike
 from pathlib import Path
@@ -20,7 +21,7 @@ from neuroncat.catalog.grids import Grid, GridStack, cell_index, decode
 from neuroncat.catalog.heuristics import Heuristic, term_from_row
 from neuroncat.catalog.literals import listed
 from neuroncat.catalog.paths import DEFAULT_PATH
-from neuroncat.catalog.rows import Rows
+from neuroncat.catalog.rows import Row, Rows
 from neuroncat.catalog.runs import Run
 
 if TYPE_CHECKING:
@@ -57,28 +58,24 @@ class Catalog:
 
     def sql(self, query: str, /, **parameters: Any) -> Rows:
         """The rows of one SELECT. `$name` in the query stands for the keyword argument `name`."""
-        if query.lower().rstrip("; \n").split() == [
-            "show",
-            "tables",
-        ]:  # each view stands before the file's copy
-            query = "SELECT DISTINCT name FROM (SHOW TABLES) ORDER BY name"
-        with self._selecting(query) as connection:
-            result = connection.exec_driver_sql(query, parameters or None)
+        with self._selecting(query, parameters) as (connection, query, bound):
+            result = connection.exec_driver_sql(query, bound or None)
             columns = _distinct(list(result.keys()))
             return Rows((dict(zip(columns, row, strict=True)) for row in result.fetchall()), columns)
 
     def frame(self, query: str, /, **parameters: Any) -> "pd.DataFrame":
         """The same as a pandas DataFrame."""
-        with self._selecting(query) as connection:
-            return file.driver(connection).execute(query, parameters).df()
+        with self._selecting(query, parameters) as (connection, query, bound):
+            return file.driver(connection).execute(query, bound).df()
 
     def arrays(self, query: str, /, **parameters: Any) -> dict[str, np.ndarray]:
         """The same as a numpy array for each column."""
-        with self._selecting(query) as connection:
-            return dict(file.driver(connection).execute(query, parameters).fetchnumpy())
+        with self._selecting(query, parameters) as (connection, query, bound):
+            return dict(file.driver(connection).execute(query, bound).fetchnumpy())
 
     def runs(self) -> list[Run]:
-        return [Run(**row) for row in self.sql("SELECT * FROM runs ORDER BY created, run")]
+        columns = ", ".join(f'"{field.name}"' for field in fields(Run))
+        return [Run(**row) for row in self.sql(f"SELECT {columns} FROM runs ORDER BY created, run")]
 
     def run(self, name: RunName = None, operator: str | None = None) -> Run:
         """The run with this name. With no name: the only run, or the only one with this operator."""
@@ -113,14 +110,20 @@ class Catalog:
 
     def matching(self, condition: str, run: RunName = None) -> np.ndarray:
         """Which of `problems(run)` meet a SQL condition on `prompts`."""
-        found = self.arrays(
-            f"SELECT coalesce(({condition}\n) = true, false) AS holds, typeof(({condition}\n)) = 'BOOLEAN' AS is_condition"
-            " FROM prompts WHERE run = $run ORDER BY a, b",
-            run=(run := self.run(run)).run,
+        self.check_condition(condition, "prompts", "result % 10 = 3")
+        query = (
+            f"SELECT coalesce(({condition}\n), false) AS holds FROM prompts WHERE run = $run ORDER BY a, b"
         )
-        if len(found["holds"]) != run.prompts or not found["is_condition"].all():
-            raise NeuroncatError(f"{condition!r} is not a condition on prompts, such as 'result % 10 = 3'")
-        return found["holds"]
+        found = self.arrays(query, run=(run := self.run(run)).run)["holds"]
+        if len(found) != run.prompts:
+            raise NeuroncatError(f"{condition!r} is not a condition on each prompt by itself")
+        return found
+
+    def check_condition(self, condition: str, view: str, example: str) -> None:
+        """SQL would take a number, such as `layer % 2`, for true."""
+        found = self.sql(f"DESCRIBE SELECT ({condition}\n) FROM {view}")
+        if [row["column_type"] for row in found] != ["BOOLEAN"]:
+            raise NeuroncatError(f"{condition!r} is not a condition on {view}, such as {example!r}")
 
     def heuristics(self, run: RunName = None, texts: Sequence[str] | None = None) -> dict[str, Heuristic]:
         """The run's heuristics, or those named, by their text. They are rebuilt from the stored terms."""
@@ -241,7 +244,10 @@ class Catalog:
             )
 
     @contextmanager
-    def _selecting(self, query: str) -> Iterator[Connection]:
+    def _selecting(self, query: str, parameters: Row) -> Iterator[tuple[Connection, str, Row]]:
+        if query.lower().rstrip("; \n").split() == ["show", "tables"]:  # our views hide the file's copies
+            query = "SELECT DISTINCT name FROM (SHOW TABLES) ORDER BY name"
+        bound = {name: x.tolist() if isinstance(x, np.generic) else x for name, x in parameters.items()}
         # Even on a read-only connection, COPY can overwrite the catalog: only a SELECT gets through.
         if switch := re.search(r"\benable_(logging|profiling)\b", query, re.IGNORECASE):
             raise NeuroncatError(f"the catalog only reads, and {switch[0]} changes a setting")
@@ -250,7 +256,7 @@ class Catalog:
             if kinds != [duckdb.StatementType.SELECT]:
                 given = " and ".join(kind.name for kind in kinds) or "nothing"
                 raise NeuroncatError(f"the catalog answers one SELECT at a time, and this is {given}")
-            yield connection
+            yield connection, query, bound
 
 
 def _distinct(names: list[str]) -> list[str]:

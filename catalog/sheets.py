@@ -43,16 +43,20 @@ def read_sheet(path: Path, required: Sequence[str]) -> list[SheetRow]:
     """The rows under the first line that names all the required columns."""
     text = read_text(path)
     for separator in ",;\t":
-        reader = csv.reader(io.StringIO(text), delimiter=separator)
+        stream, lines, read = io.StringIO(text), [], 0
+        above, below = (csv.reader(stream, delimiter=separator, strict=strict) for strict in (False, True))
         try:
-            header = next((names for cells in reader if set(required) <= set(names := _names(cells))), None)
-            if header:
-                lines = [
-                    (f"{path}, line {reader.line_num}", cells) for cells in reader if "".join(cells).strip()
-                ]
-                return [_row(where, header, cells) for where, cells in lines if _names(cells) != header]
+            header = next((names for cells in above if set(required) <= set(names := _names(cells))), [])
+            for cells in below:  # strictly, or an unclosed quote would swallow the next row
+                if "".join(cells).strip() and _names(cells) != header:
+                    lines.append(_row(f"{path}, line {above.line_num + read + 1}", header, cells))
+                read = below.line_num
         except csv.Error as error:
-            raise NeuroncatError(f"{path}, line {reader.line_num}: {error}") from error
+            raise NeuroncatError(
+                f"{path}, line {above.line_num + read + 1}: check its quotes ({error})"
+            ) from error
+        if header:
+            return lines
     raise NeuroncatError(f"{path} has no header line with the columns {', '.join(required)}")
 
 

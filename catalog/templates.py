@@ -54,7 +54,15 @@ class Template:
         return "{op}" in self.text or "{word}" in self.text
 
     def check_suits(self, operator: Operator) -> None:
-        """Refuse a template that spells out another operator: all its answers would count as wrong."""
+        """Refuse a template that asks for another number than the result: right answers would count as wrong."""
+        if field := re.search(r"\{(result|answer)\}", self.text):
+            raise NeuroncatError(f"the answer follows the template by itself: remove {field[0]}")
+        typed = self._typed(operator)
+        turned = re.search(r"\{b\}\s*\{(op|word)\}\s*\{a\}", self.text) or (
+            typed and typed[0].startswith("{b}")
+        )
+        if turned and operator.name in ("sub", "div"):
+            raise NeuroncatError(f"the result is a {operator.symbol} b, so the template must put {{a}} first")
         for other in OPERATORS.values():
             if not self.names_operator and not self._typed(operator) and self._typed(other):
                 raise NeuroncatError(

@@ -115,11 +115,17 @@ class Ingestion:
 
     def finished(self, job: Job, template: Template | None, known: list[Run]) -> Run | None:
         settings = self.settings(job)
-        for run in () if self.overwrite else known:
+        for run in known:
             same_wording = run.template == template.text if template else run.template_chosen
             if same_wording and all(getattr(run, key) == value for key, value in settings.items()):
-                self.progress.say(f"Skipped: run {run.run} already has these weights and settings.")
-                return run
+                if not self.overwrite:
+                    self.progress.say(f"Skipped: run {run.run} already has these weights and settings.")
+                    return run
+                if job.name != run.run and job.name in {other.run for other in known}:
+                    raise NeuroncatError(
+                        f"that would replace two runs, {job.name} by its name and {run.run} by its settings:"
+                        " delete one first"
+                    )
         return None
 
     def default_name(self, job: Job) -> str:

@@ -135,8 +135,13 @@ def delete(name: BagName, db: Db = DB) -> None:
 def export(
     name: BagName,
     form: Annotated[
-        str, Option("--format", help="json, csv, neuronpedia, or a script: transformer-lens, nnsight, hooks.")
-    ] = "json",
+        str | None,
+        Option(
+            "--format",
+            help="json, csv, neuronpedia, or a script: transformer-lens, nnsight, hooks.",
+            show_default="json; csv for a .csv file; hooks for .py",
+        ),
+    ] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="Default: standard output.")
     ] = None,
@@ -153,22 +158,23 @@ def export(
     db: Db = DB,
 ) -> None:
     """Write a bag for use in other tools."""
-    from neuroncat.catalog.bags import load_bag
     from neuroncat.catalog.export import export
     from neuroncat.catalog.paths import check_new, write_text
 
     if output:
         check_new(output, overwrite)
     catalog = open_catalog(db)
+    form = (
+        form or {".csv": "csv", ".py": "hooks"}.get(output.suffix.lower() if output else "", "json")
+    ).lower()
     try:
         with without_pandas():
-            loaded = load_bag(catalog, name)
-            text = export(catalog, loaded, form.lower(), run, experiment)
+            text = export(catalog, name, form, run, experiment)
     except NeedsModelError:
         from neuroncat.ingest import ablate
 
-        ablate(catalog, loaded, run=run, device=device)
-        text = export(catalog, loaded, form.lower(), run, experiment)
+        ablate(catalog, name, run=run, device=device)
+        text = export(catalog, name, form, run, experiment)
     if output:
         write_text(output, text, overwrite)
     else:

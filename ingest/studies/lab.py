@@ -83,9 +83,9 @@ class Lab:
         if lost := taken - len(fitting) - len(held_out):
             self.note(f"{lost} pairs are left out: {NO_DIFFERENCE}.")
         if self.sheet.ignored:
-            self.note(
-                f"These columns name no span of any prompt, so are unused: {', '.join(self.sheet.ignored)}."
-            )
+            self.note(f"These columns name no token group, so are unused: {', '.join(self.sheet.ignored)}.")
+        if any("\\n" in pair.prompt for pair in self.sheet.pairs):
+            self.note("A typed \\n is a backslash and an n here: for a line break, put one in the cell.")
         if glued := next(filter(_glued, self.sheet.pairs), None):
             self.note(f"Check the spaces: the model is asked for {glued.prompt[-20:] + glued.answer!r}.")
         return fitting, held_out

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from importlib.metadata import version
 
 import pytest
 
@@ -38,6 +39,18 @@ def test_commands_that_print_rows(command, catalog, arguments, column):
     code, out, _ = command(*arguments, "--format", "json", "--db", catalog.path)
     assert code == 0
     assert json.loads(out)[0][column] is not None
+
+
+def test_an_export_follows_its_files_ending_and_link(command, catalog, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    save_bag(catalog, "few", compose.where(catalog, "true", limit=3))
+    (tmp_path / "link.csv").symlink_to(tmp_path / "target")
+    assert command("export", "few", "--output=~/link.csv", "--db", catalog.path)[0] == 0
+    assert (tmp_path / "target").read_text().startswith("layer,neuron,place")
+
+
+def test_the_version(command):
+    assert command("--version") == (0, f"neuroncat {version('neuroncat')}\n", "")
 
 
 def test_a_bags_life(command, catalog, tmp_path):

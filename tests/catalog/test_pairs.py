@@ -42,6 +42,10 @@ def test_a_column_of_remarks_is_set_aside(read):
     assert (sheet.groups, sheet.ignored) == (["who"], ["remarks"])
 
 
+def test_row_numbers_are_no_token_group(read):
+    assert read(f"ID,{HEADER}\n1,1+2=,1+3=,3,4\n2,2+5=,2+6=,7,8\n").groups == []
+
+
 def test_no_prompt_is_in_both_halves_even_as_a_mirror_image(read):
     lines = [f"p{n},q{n},1,2\nq{n},p{n},2,1\np{n},r{n},1,3\np{n},q{n},1,2\n" for n in range(10)]
     sheet = read(f"{HEADER}\n{''.join(lines)}")
@@ -64,6 +68,8 @@ def test_no_prompt_is_in_both_halves_even_as_a_mirror_image(read):
         (f"{HEADER}\na,b,1,1\n", "line 2: the counterfactual needs"),
         (f"{HEADER},x\nJo,b,1,2,Jo\nAl,b,1,2,Jo\n", "line 3: the x 'Jo' is not in the prompt"),
         (f"{HEADER}\na, b, 1, 2\nc, d, 1, 2\n", "a space after each separator"),
+        (f'{HEADER}\na, b, 1, 2\nc, d, 1, 2\ne,"f, g",1,2\n', "a space after each separator"),
+        (f'{HEADER}\na,b,1,2\n"c,d,1,2\n"e",f,1,2\n', "line 3: check its quotes"),
         (f"{HEADER},x,y\na c,b,1,2,a,a\n", "not in the prompt 2 times"),
         (f"{HEADER},rest\na,b,1,2,a\n", "cannot be named 'rest'"),
     ],

@@ -189,6 +189,26 @@ def test_a_missing_catalog_is_not_created_by_reading(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_numpy_numbers_are_numbers(shared_catalog):
+    stack = shared_catalog.grids()
+    layer, neuron = stack.layer[0], stack.neuron[0]
+    assert (
+        shared_catalog.predicted_grid(layer, neuron).values
+        == shared_catalog.predicted_grid(int(layer), int(neuron)).values
+    ).all()
+
+
+def test_neurons_with_their_places_are_not_read_as_other_neurons(shared_catalog):
+    with pytest.raises(NeuroncatError, match=r"must be \(layer, neuron\)"):
+        shared_catalog.grids(neurons=[(0, 1, 33), (0, 1, 9)])
+
+
+def test_a_column_of_the_users_own_does_no_harm(catalog, shared_catalog):
+    with duckdb.connect(catalog.path) as plain:
+        plain.execute("ALTER TABLE runs ADD COLUMN note VARCHAR")
+    assert catalog.runs() == shared_catalog.runs()
+
+
 def test_repeated_column_names_keep_their_values(shared_catalog):
     assert shared_catalog.sql("SELECT 1 AS a, 2 AS a, 3 AS a_1") == [{"a": 1, "a_2": 2, "a_1": 3}]
 

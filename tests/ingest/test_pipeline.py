@@ -1,6 +1,7 @@
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -13,6 +14,7 @@ from neuroncat import Catalog, NeuroncatError
 from neuroncat.catalog import file
 from neuroncat.catalog.schema import tables_with
 from neuroncat.catalog.summary import summary
+from neuroncat.catalog.writer import write_run
 from neuroncat.ingest import ingest
 from neuroncat.ingest.models import Source
 from neuroncat.ingest.progress import QUIET, Progress
@@ -168,6 +170,9 @@ def test_missing_weights_are_not_filled_at_random(tmp_path):
         (["--template", "{a}+{b}"], "ends in a number"),
         (["--template", "{a}+{b}=", "--ops", "mul"], "says add but the run is mul"),
         (["--template", "{a}+{b}=", "--ops", "add,sub"], "needs {op}"),
+        (["--template", "{b}-{a}=", "--ops", "sub"], "must put {a} first"),
+        (["--template", "{b} {word} {a} is ", "--ops", "add,div"], "must put {a} first"),
+        (["--template", "{a}+{b}={result}"], "remove {result}"),
         (["--template", "x" * 200 + "{a}+{b}="], "context holds 128"),
         (["--template", "é{a}+{b}="], "no tokens for part of"),
         (["--device", "cuda:99"], "cannot be used"),
@@ -188,6 +193,21 @@ def test_bad_input_gets_one_line_before_the_model_loads(
     code, out, err = command("ingest", model_folder, "--db", catalog.path, *arguments)
     assert (code, out, err.count("\n")) == (1, "", 1)
     assert cause in err
+
+
+def test_overwrite_replaces_no_more_than_one_run(catalog, model_folder, no_loading):
+    write_run(catalog, replace(catalog.run(), run="other", identity="other", seed=1), {})
+    with pytest.raises(NeuroncatError, match="other by its name and tiny by its settings"):
+        ingest(
+            model_folder,
+            catalog,
+            operands="0-19",
+            template="spaced",
+            top=12,
+            device="cpu",
+            name="other",
+            overwrite=True,
+        )
 
 
 def test_a_run_that_cannot_fit_is_refused_at_once(catalog, model_folder, no_loading, monkeypatch):
