@@ -66,7 +66,7 @@ def _patching(effects: list[Row], strongest: list[Row]) -> Figures:
     if mlps:
         drawn["MLPs"] = _map(mlps, "position")
     if len(_grouped(heads, "position")) > 1:
-        drawn["Each layer's heads together"] = _map(heads, "position")
+        drawn["Each layer's heads, summed"] = _map(heads, "position")
     return drawn
 
 

@@ -14,6 +14,7 @@ from neuroncat.catalog.reader import Catalog
 from neuroncat.catalog.rows import Row, Rows
 from neuroncat.catalog.runs import Run
 from neuroncat.catalog.sides import Side, aligned, differences, find_side, neuron_columns
+from neuroncat.catalog.studies import NO_GAP, Result
 from neuroncat.catalog.summary import CANNOT_DO_BELOW
 
 EFFECTS = "effect", "held_out_effect"
@@ -31,10 +32,12 @@ def compare(
     show: str | None = None,
     place: int | None = None,
     top: int | None = None,
+    related: bool = False,
 ) -> Comparison:
     """`show` is "overlap" (of each with the last), "neurons" (of two), or "timeline" (of runs in order).
 
     By default it is the overlap of two, or the timeline of more. `top` keeps fewer neurons a layer.
+    `related` says that one model was trained from the other, where their neurons no longer show it.
     """
     if len(names) < 2:
         raise NeuroncatError("name at least two runs to compare")
@@ -53,13 +56,12 @@ def compare(
         for run in runs:
             catalog.check_place(run, place or 0)
         places = [place] if place is not None else range(min((run.places for run in runs), default=0))
-        notes, rows = differences(runs), list[Row]()
+        notes, rows = differences(catalog, runs), list[Row]()
         notes += [
-            f"{run.run} cannot do its task: {run.accuracy:.0%} right."
+            f"{run.run} gets {run.accuracy:.0%} right{': it cannot do its task' * (run.accuracy < CANNOT_DO_BELOW)}."
             for run in runs
-            if run.accuracy < CANNOT_DO_BELOW
         ]
-        if runs and show != "neurons":
+        if runs:
             notes.append(
                 "Neurons whose primary label only echoes the forced token are left out of the heuristics."
             )
@@ -70,35 +72,54 @@ def compare(
                 )
             for side in sides[:-1]:
                 named = {"run": side.name} if len(sides) > 2 else {}
-                rows += (named | row for row in _overlap(catalog, side, sides[-1], places, top, notes))
+                rows += (
+                    named | row for row in _overlap(catalog, side, sides[-1], places, top, related, notes)
+                )
         elif show == "timeline":
             rows += (row for at in places for row in histories.timeline(catalog, runs, at, top))
-            accuracies = ", ".join(f"{run.run} ({run.accuracy:.0%} right)" for run in runs)
-            notes.append(f"Each list runs over: {accuracies}.")
+            notes.append(f"Each list runs over: {', '.join(run.run for run in runs)}.")
             notes.append("Even untrained neurons follow some rule, so read `neurons` and `explained` too.")
-        elif len(runs) == 2 and aligned(catalog, *runs):
+        elif len(runs) == 2 and aligned(catalog, runs[0], runs[1], related):
             rows += (row for at in places for row in histories.jobs(catalog, runs, at, top))
             counts = Counter(row["job"] for row in rows)
             notes.append(", ".join(f"{counts[job]:,} {job}" for job in histories.JOBS) + ".")
+            itself = [
+                row["job"] == "kept"
+                for at in places
+                for row in histories.jobs(catalog, runs[:1] * 2, at, top, True)
+            ]
+            if itself:
+                notes.append(
+                    f"That is {counts['kept'] / len(rows):.0%} kept. Between the two halves of {runs[0].run} itself,"
+                    f" where every change is noise, {np.mean(itself):.0%} are."
+                )
             if counts["unknown"]:
                 notes.append("Unknown: the second run could not have given that neuron that label.")
         else:
             raise NeuroncatError(
-                "--show neurons takes two runs of one model, its checkpoints or its fine-tunes"
+                "--show neurons takes two runs of one model or its relatives:"
+                " if one was trained from the other, pass --related"
             )
     return Comparison(Rows(rows), list(dict.fromkeys(notes)))
 
 
 def _overlap(
-    catalog: Catalog, first: Side, second: Side, places: Sequence[int], top: int | None, notes: list[str]
+    catalog: Catalog,
+    first: Side,
+    second: Side,
+    places: Sequence[int],
+    top: int | None,
+    related: bool,
+    notes: list[str],
 ) -> Iterator[Row]:
     own, other = first.patched_heads(catalog), second.patched_heads(catalog)
     shared = [study for study in own if study in other and own[study].shape == other[study].shape]
     if first.run and second.run:
-        runs, related = [first.run, second.run], aligned(catalog, first.run, second.run)
+        runs, related = [first.run, second.run], aligned(catalog, first.run, second.run, related)
         if not related:
             notes.append(
-                f"{first.name} and {second.name} are of unrelated models: only heuristics are compared."
+                f"{first.name} and {second.name} seem to be of unrelated models, so only heuristics are compared."
+                " If one was trained from the other, pass --related."
             )
             shared = []
         for place in places:
@@ -115,6 +136,11 @@ def _overlap(
     elif first.weights != second.weights:
         notes.append("The weights differ: heads correspond only if one model was trained from the other.")
     for study in shared:
+        for side in (first, second):
+            if NO_GAP in Result.load(catalog, side.patching_studies()[study]["experiment"]).notes:
+                notes.append(
+                    f"The model may not do {side.name}: {study} found no clear gap to its counterfactuals."
+                )
         samples = " and ".join(str(side.patching_studies()[study]["sample"]) for side in (first, second))
         notes.append(
             f"Heads by {study} are ranked by the size of gradient estimates, with --sample {samples}."

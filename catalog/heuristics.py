@@ -20,6 +20,7 @@ from neuroncat.catalog.errors import NeuroncatError
 
 MAX_TERMS = 4
 ADDS_NOTHING = 0.01  # a label that explains less than this beyond the forced token is an echo of it
+NO_ECHO = f"beyond_forced_token >= {ADDS_NOTHING}"  # as a condition on labels
 DIGIT_NAMES = ("units", "tens", "hundreds", "thousands", "ten-thousands", "hundred-thousands")
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from neuroncat.catalog.arithmetic import Problems, find_operator
 from neuroncat.catalog.families import FAMILIES
-from neuroncat.catalog.heuristics import ADDS_NOTHING, Heuristic
+from neuroncat.catalog.heuristics import NO_ECHO, Heuristic
 from neuroncat.catalog.reader import Catalog
 from neuroncat.catalog.runs import Run
 
@@ -87,7 +87,7 @@ class Labels:
             f" FROM {table} AS labels JOIN stored_neurons AS own USING (run, place, layer, neuron)"
             " WHERE run = $run AND place = $place AND has_grid AND own.rank <= coalesce($top, own.rank)"
             " AND (layer, neuron) IN (SELECT layer, neuron FROM stored_labels WHERE run = $run AND place = $place"
-            f" AND turn = 1 AND beyond_forced_token >= {ADDS_NOTHING}) ORDER BY 1",
+            f" AND turn = 1 AND {NO_ECHO}) ORDER BY 1",
             run=run.run,
             place=place,
             width=run.neurons_per_layer,
@@ -111,11 +111,11 @@ class Labels:
         """[texts]: the effect of each rule's neurons."""
         return np.bincount(self.rule, self.effect, len(self.texts))
 
-    def leading(self, count: int) -> list[int]:
+    def leading(self, count: int, among: np.ndarray | None = None) -> list[int]:
         """The rules with the most effect, passing over any that is the same as one before it."""
         chosen: list[int] = []
-        for index, vector in enumerate(self.vectors):
-            if len(chosen) < count and not alike(vector, self.vectors[chosen]).any():
+        for index in range(len(self.texts)) if among is None else np.flatnonzero(among).tolist():
+            if len(chosen) < count and not alike(self.vectors[index], self.vectors[chosen]).any():
                 chosen.append(index)
         return chosen
 

@@ -36,7 +36,7 @@ class Side:
     studies: list[Row]  # its rows of `studies`, the latest last
 
     def patching_studies(self) -> dict[str, Row]:
-        """For each kind of patching of heads that it has: the settings of the one with the largest sample."""
+        """For each kind of patching of heads that it has: the row and settings of the one with the largest sample."""
         found = (study | read_settings(study["settings"]) for study in self.studies)
         of_heads = [
             study
@@ -82,7 +82,7 @@ def find_side(catalog: Catalog, name: str) -> Side:
     raise NeuroncatError(f"{catalog.path} has no run or studied pairs file named {name!r}; it has: {known}")
 
 
-def aligned(catalog: Catalog, first: Run, second: Run) -> bool:
+def aligned(catalog: Catalog, first: Run, second: Run, related: bool = False) -> bool:
     """Whether neuron n of layer l is the same neuron in both: the same model, a checkpoint, or a fine-tune.
 
     Having one shape is not enough. Training keeps much of each neuron's mean and spread, while
@@ -90,8 +90,10 @@ def aligned(catalog: Catalog, first: Run, second: Run) -> bool:
     """
     if (first.shape, first.heads_per_layer) != (second.shape, second.heads_per_layer):
         return False
-    if first.weights == second.weights or (
-        first.origin == second.origin == "hub" and first.model == second.model
+    if (
+        related
+        or first.weights == second.weights
+        or (first.origin == second.origin == "hub" and first.model == second.model)
     ):
         return True
     columns = "mean_activation", "std_activation"
@@ -108,7 +110,7 @@ def neuron_columns(catalog: Catalog, run: Run, place: int, columns: tuple[str, .
     return np.stack([catalog.neuron_values(run, column)[place] for column in columns])
 
 
-def differences(runs: list[Run]) -> list[str]:
+def differences(catalog: Catalog, runs: list[Run]) -> list[str]:
     """A line for each setting in which the runs differ."""
     lines = []
     for setting in SETTINGS:
@@ -118,7 +120,24 @@ def differences(runs: list[Run]) -> list[str]:
         lines.append(
             "One run writes an answer as one token and another digit by digit, so their places differ in meaning."
         )
+    query = "SELECT min(token_ids[1]) AS start FROM prompts WHERE run = $run"
+    starts = {catalog.sql(query, run=run.run)[0]["start"] for run in runs}
+    if len(starts) > 1 and len({run.shape for run in runs}) == 1:
+        lines.append("The runs' prompts begin with different tokens, which can change a model's answers.")
+    if any(_halves_cross(catalog, run, runs[-1]) for run in runs[:-1]):
+        lines.append(
+            "The runs split their prompts differently, so an overlap can pass its ceiling: ingest with --like."
+        )
     return lines
+
+
+def _halves_cross(catalog: Catalog, first: Run, second: Run) -> bool:
+    """Whether some problem is fitted on in one run and held out in the other."""
+    query = (
+        "FROM prompts AS own JOIN prompts AS other USING (a, b)"
+        " WHERE own.run = $first AND other.run = $second AND own.held_out != other.held_out LIMIT 1"
+    )
+    return first.operator == second.operator and bool(catalog.sql(query, first=first.run, second=second.run))
 
 
 def _answers_to(study: Row, name: str) -> bool:

@@ -13,6 +13,7 @@ from neuroncat.catalog.study_plans import STUDIES, Options, Study
 
 TABLES = ("study_results", "patching_effects", "head_sources")
 SHOWN = 12
+NO_GAP = "That is not clearly above zero: the model may not do this task."
 OWN_POSITION = "predicting it"  # the position whose logits give the probed token
 
 

@@ -9,7 +9,7 @@ from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.browse import neurons_in
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.grids import Grid
-from neuroncat.catalog.heuristics import ADDS_NOTHING, Heuristic
+from neuroncat.catalog.heuristics import NO_ECHO, Heuristic
 from neuroncat.catalog.reader import Catalog, RunName
 from neuroncat.catalog.rows import Rows
 
@@ -49,15 +49,14 @@ def best_examples(catalog: Catalog, place: int = 0, run: RunName = None, count: 
     """Top neurons that matter and that one label describes well, of as many kinds of rule as there are."""
     return neurons_in(
         catalog.sql(
-            """
+            f"""
             SELECT place, layer, neuron, explained ** 4 * sqrt(effect) AS score FROM neuron_labels
-            WHERE run = $run AND place = $place AND is_primary AND overlap IS NOT NULL AND beyond_forced_token >= $nothing
+            WHERE run = $run AND place = $place AND is_primary AND overlap IS NOT NULL AND {NO_ECHO}
             ORDER BY row_number() OVER (PARTITION BY family, variable ORDER BY score DESC, layer, neuron), score DESC
             LIMIT $count
             """,
             run=catalog.run(run).run,
             place=place,
-            nothing=ADDS_NOTHING,
             count=count,
         )
     )

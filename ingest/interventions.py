@@ -84,8 +84,8 @@ def neuron_edits(
     """
     edits = []
     for place, layer in np.unique(neurons[:, :2], axis=0).tolist():
-        own = np.flatnonzero((neurons[:, 0] == place) & (neurons[:, 1] == layer))
-        has_place = np.flatnonzero(prompts.answer_lengths[which] > place)
+        own: np.ndarray = np.flatnonzero((neurons[:, 0] == place) & (neurons[:, 1] == layer))
+        has_place: np.ndarray = np.flatnonzero(prompts.answer_lengths[which] > place)
         targets = which[has_place]
         written = values[own] if values.ndim == 1 else values[:, own][has_place]
         edits.append(

@@ -92,7 +92,7 @@ def read_neurons(runner: Runner, prompts: Prompts, neurons: list[Neuron], progre
     with progress.step("Recording", len(prompts)) as advance:
         for here, _, seen in intervene(runner, sequences, (), every, positions, sites, advance):
             for site in sites:
-                own = np.flatnonzero(layers == site.layer)
+                own: np.ndarray = np.flatnonzero(layers == site.layer)
                 values[here[:, None], own] = seen[site][:, indices[own]].float()
     if not values.isfinite().all():
         raise not_finite("activations", runner.network.dtype)

@@ -19,10 +19,12 @@ from neuroncat.app.commands.options import (
     show,
     without_pandas,
 )
+from neuroncat.catalog.rows import Rows
 from neuroncat.catalog.study_plans import SAMPLE, STUDIES, make_plans
 
 commands = Typer()
 REPORT = Path("neuroncat-report.html")
+LISTED = 40
 # \b keeps the lines of a help text as they are.
 _LISTING = "\b\n" + "\n".join(f"{study.name:<19} {study.question}" for study in STUDIES.values())
 
@@ -71,7 +73,6 @@ def study(
     """Run a published experiment on a run or on a pairs file, and store its result."""
     from neuroncat.catalog import paths
     from neuroncat.catalog.pairs import PairsFile
-    from neuroncat.catalog.rows import Rows
 
     options = {"sample": sample, "seed": seed, "top": top, "heads": heads, "to": to, "senders": senders}
     options |= {"mode": mode, "from_layer": from_layer}
@@ -115,6 +116,7 @@ def compare(
     ] = None,
     place: Annotated[int | None, Option(help="Only this answer token, counted from the end.")] = None,
     top: Annotated[int | None, Option(help="Top neurons a layer.", show_default="those with grids")] = None,
+    related: Annotated[bool, Option("--related", help="One model was trained from the other.")] = False,
     form: FormatOption = Format.table,
     db: Db = DB,
 ) -> None:
@@ -122,7 +124,11 @@ def compare(
     from neuroncat.catalog.compare import compare
     from neuroncat.catalog.studies import compact
 
-    found = compare(open_catalog(db), names, what, place, top)
+    found = compare(open_catalog(db), names, what, place, top, related)
     for note in found.notes:
         say(note)
-    show(compact(found.rows) if form == Format.table else found.rows, form)
+    rows = found.rows
+    if form == Format.table and what == "neurons" and len(rows) > LISTED:
+        say(f"These are the {LISTED} with the largest effects: --format csv gives all {len(rows):,}.")
+        rows = Rows(sorted(rows, key=lambda row: -row["effect_before"])[:LISTED])
+    show(compact(rows) if form == Format.table else rows, form)

@@ -76,14 +76,17 @@ def facts(values: Mapping[str, object]) -> None:
     st.html(tag("dl", *items, kind="facts"))
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A short table whose cells may be links. A column whose name starts with ">" is set to the right."""
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]], terms: bool = True) -> None:
+    """A short table whose cells may be links. A column whose name starts with ">" is set to the right.
+
+    Without `terms`, the columns' names mean something other than the app's terms, and get no explanation.
+    """
     kinds = ["right" if column.startswith(">") else "" for column in columns]
 
     def line(name: str, cells: Iterable[object]) -> Markup:
         return tag("tr", *(tag(name, cell, kind=kind) for cell, kind in zip(cells, kinds, strict=True)))
 
-    head = tag("thead", line("th", (term(column.lstrip(">")) for column in columns)))
+    head = tag("thead", line("th", ((term if terms else str)(column.lstrip(">")) for column in columns)))
     st.html(tag("div", tag("table", head, tag("tbody", *(line("td", row) for row in rows))), kind="table"))
 
 

@@ -75,4 +75,4 @@ def _comparison(found: Comparison) -> None:
 def _table(rows: Rows) -> None:
     rows = compact(rows)
     cells = [["" if row.get(name) is None else row[name] for name in rows.columns] for row in rows]
-    parts.table([name.replace("_", " ").capitalize() for name in rows.columns], cells)
+    parts.table([name.replace("_", " ").capitalize() for name in rows.columns], cells, terms=False)

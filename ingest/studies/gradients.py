@@ -36,7 +36,8 @@ def gradients(
     def work(batch: Batch) -> tuple[np.ndarray, tuple[Tensor, ...]]:
         local = np.full(len(items), -1)
         local[batch.members] = np.arange(len(batch.members))
-        here, read = (np.flatnonzero(local[item] >= 0) for item, _ in (spots, reads))
+        here: np.ndarray = np.flatnonzero(local[spots[0]] >= 0)
+        read = np.flatnonzero(local[reads[0]] >= 0)
         slots = batch.slots(local[spots[0][here]], spots[1][here])
         nudges: Activations = {}
         products = []

@@ -1,5 +1,6 @@
 """Setting the key heads to their mean where the answer is predicted: on the task, and on other tasks."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,8 @@ from neuroncat.ingest.studies.lab import Findings, Lab, head_names
 from neuroncat.ingest.studies.patching import key_heads
 from neuroncat.ingest.studies.tasks import Task, related_tasks, unrelated_text
 from neuroncat.ingest.studies.trials import FALL, Scores, means, sites, swap
+
+NOTABLE_FLOOR = 0.1
 
 
 def head_knockout(lab: Lab) -> Findings:
@@ -32,6 +35,11 @@ def transfer(lab: Lab) -> Findings:
     heads, rows = chosen_heads(lab), []
     for task in [Task.of(lab.sheet.name, lab.sheet_halves)] if lab.sheet else related_tasks(lab):
         correct = _knock_out(lab, task, heads, [len(heads)]).correct
+        answers = Counter(
+            tuple(ids[own]) for ids, own in zip(task.items.following, task.items.predicting, strict=True)
+        )
+        if (floor := max(answers.values()) / len(task.items)) > NOTABLE_FLOOR:
+            lab.note(f"On {task.name}, always giving the commonest answer scores {floor:.2f}.")
         for cases, which in ({"all": np.ones(len(task.items), dtype=bool)} | task.cases).items():
             if which.any():
                 rows.append(contrast("accuracy", correct[:, which], condition=task.name, cases=cases))

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from neuroncat.catalog.arithmetic import Problems
-from neuroncat.catalog.heuristics import Heuristic
+from neuroncat.catalog.heuristics import NO_ECHO, Heuristic
 from neuroncat.ingest.network import UnservedError
 from neuroncat.ingest.studies.lab import Lab
 
@@ -25,13 +25,16 @@ class Labelled:
         catalog, run = lab.subject.catalog, lab.subject.run
         found = catalog.arrays(
             "SELECT place, layer, neuron, effect, list(heuristic ORDER BY turn) AS labels FROM stored_labels"
-            " WHERE run = $run AND layer >= $first AND rank <= $top GROUP BY ALL ORDER BY effect DESC, 1, 2, 3",
+            f" WHERE run = $run AND layer >= $first AND rank <= $top AND {NO_ECHO}"
+            " GROUP BY ALL ORDER BY effect DESC, 1, 2, 3",
             run=run.run,
             first=first_layer(lab),
             top=run.top,
         )
         if not len(found["effect"]):
             raise UnservedError(f"run {run.run} has no labelled top neurons in these layers")
+        if run.places > 1:
+            lab.note("Labels that only echo the forced token are left out.")
         labels = [list(texts) for texts in found["labels"]]
         neurons = np.stack([found[name] for name in ("place", "layer", "neuron")], axis=1)
         return cls(neurons, found["effect"], labels, catalog.heuristics(run, list(set().union(*labels))))

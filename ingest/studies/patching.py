@@ -14,6 +14,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from neuroncat.catalog.rows import Row
+from neuroncat.catalog.studies import NO_GAP
 from neuroncat.catalog.study_plans import HEAD_SHARE, Head
 from neuroncat.ingest.network import Kind, Site, UnservedError
 from neuroncat.ingest.runner import Runner
@@ -171,7 +172,9 @@ def _effects(lab: Lab, fitting: Patcher, held_out: Patcher, count: int) -> Findi
         f"On {len(gap)} held-out pairs, the logit difference is {gap.mean():.2f} higher than on their counterfactuals."
     )
     if ratio(gap, gap).value is None:
-        lab.note("That is not clearly above zero: the model may not do this task.")
+        lab.note(NO_GAP)
+    if not drawn:
+        lab.note("Every component is patched exactly, so none is left to draw as a control.")
     turns = {component: turn for turn, component in enumerate(arms, start=1)}
 
     def row(component: Component) -> Row:

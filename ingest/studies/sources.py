@@ -138,6 +138,13 @@ def _shares(lab: Lab, items: Items, found: Split, members: dict[str, np.ndarray]
         len(members) + 1,
         figure("attributed share", len(items), left, Estimate(), condition="embedding and biases"),
     )
+    by_source = zip([*items.groups, "rest"], found.direct.sum((1, 2)).T, strict=True)
+    rows += [
+        figure(
+            "share by source", len(items), ratio(part, whole), Estimate(), condition=f"all heads, from {name}"
+        )
+        for name, part in by_source
+    ]
     lab.note(
         "Without a direct path the final norm rescales what is left, so a loss need not equal its share."
     )

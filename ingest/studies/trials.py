@@ -77,7 +77,7 @@ def swap(
         where = np.broadcast_to(where, (len(at), where.shape[-1]))[item]
         where = where if only is None else where & only[at][:, None]
         if (hit := where.any(1)).any():
-            written = written if hit.all() else written[np.flatnonzero(hit)]
+            written = written if hit.all() else written[torch.as_tensor(hit)]
             edits.append(Edit(site, item[hit], position[hit], slice(None), written, where=where[hit]))
     return edits
 

@@ -25,7 +25,7 @@ def visit(catalog, **parameters):
 
 def test_the_page_shows_each_kind_of_result_and_a_comparison(catalog):
     assert "no studies yet" in visit(catalog)[0]
-    for name, charts in (("patching", 4), ("probes", 2), ("head-knockout", 2), ("sources", 3)):
+    for name, charts in (("patching", 4), ("probes", 2), ("head-knockout", 2), ("sources", 4)):
         [result] = study(catalog, name, sample=6, progress=QUIET)
         text, drawn = visit(catalog, study=result.experiment)
         assert drawn == charts and result.study.control in text
@@ -34,7 +34,7 @@ def test_the_page_shows_each_kind_of_result_and_a_comparison(catalog):
         tiny.model(seed=1), catalog.path, tokenizer=tiny.tokenizer(), like="tiny", name="<b>x", progress=QUIET
     )
     text, drawn = visit(catalog, other="<b>x")
-    assert drawn == 5 and "&lt;b&gt;x are of unrelated models" in text and "top 50 heuristics" in text
+    assert drawn == 5 and "&lt;b&gt;x seem to be of unrelated models" in text and "top 50 heuristics" in text
 
 
 def test_a_catalog_without_runs_shows_its_results_on_pairs(tmp_path, model_folder):

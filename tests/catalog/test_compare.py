@@ -177,11 +177,41 @@ def test_unrelated_models_of_one_shape_share_only_heuristics(family):
     assert "unrelated" in found.notes[-1]
     with pytest.raises(NeuroncatError, match="two runs of one model"):
         compare(family, ["tiny", "stranger"], "neurons")
+    assert "top 1 heads" in measures(compare(family, ["tiny", "stranger"], place=0, related=True))
+
+
+def test_another_split_or_start_token_is_pointed_out(family, tmp_path):
+    def notes(catalog):
+        return " ".join(compare(catalog, ["tiny", "tuned"], place=0).notes)
+
+    changed = Catalog(shutil.copy(family.path, tmp_path))
+    with changed.session(write=True) as connection:
+        connection.exec_driver_sql(
+            "UPDATE prompts SET held_out = a < 10, token_ids = [1] || token_ids[2:] WHERE run = 'tuned'"
+        )
+    for words in ("begin with different tokens", "split their prompts differently"):
+        assert words in notes(changed) and words not in notes(family)
+
+
+def test_a_run_keeps_every_job_against_itself_and_fewer_between_its_halves(family):
+    found, kept = compare(family, ["tiny", "tiny"], "neurons", place=1), []
+    with family.session():
+        having = family.matching("result > 9", "tiny")
+        for row in primaries(family, "tiny", True, place=1, beyond=0.01):
+            labels = family.sql(
+                "FROM neuron_labels WHERE run = 'tiny' AND place = 1 AND layer = $layer AND neuron = $neuron",
+                layer=row["layer"],
+                neuron=row["neuron"],
+            )
+            swings = [mask(family, x["heuristic"])[having] * x["polarity"] for x in (row, *labels)]
+            kept.append(np.corrcoef(swings)[0, 1:].max() >= 0.9)
+    assert {row["job"] for row in found.rows} == {"kept"} and not all(kept)
+    assert f"noise, {np.mean(kept):.0%} are" in found.notes[-1]
 
 
 def test_each_neuron_kept_changed_or_lost_its_job(family):
     rows = compare(family, ["tiny", "tuned"], "neurons", place=0).rows
-    assert len(rows) == len(primaries(family, "tiny", False))
+    assert len(rows) == len(primaries(family, "tiny", False, beyond=0.01))
     assert {"kept", "changed"} <= {row["job"] for row in rows}
     with family.session():
         for row in rows:
@@ -196,22 +226,25 @@ def test_each_neuron_kept_changed_or_lost_its_job(family):
             assert row["job"] == ("kept" if any(same) else "changed" if labels else "lost")
 
 
-@pytest.mark.filterwarnings(
-    "ignore:invalid value"
-)  # a rule that holds on all these prompts correlates with none
 def test_the_timeline_says_when_each_heuristic_appears(family):
     names = ["stranger", "tuned", "tiny"]
-    rows, labels = compare(family, names, place=0).rows, [primaries(family, name, False) for name in names]
+    rows = compare(family, names, place=1).rows
+    labels = {(name, half): primaries(family, name, half, 1, 0.01) for name in names for half in (0, 1)}
     with family.session():
-        masks = {
-            text: mask(family, text)[family.matching("result > 9", "tiny")]
-            for text in {row["heuristic"] for own in labels for row in own}
-        }
+        having = family.matching("result > 9", "tiny")
+        texts = {x["heuristic"] for own in labels.values() for x in own}
+        masks = {text: mask(family, text)[having] for text in texts}
+
+    def following(text, name, half):
+        same = (
+            x for x in labels[name, half] if abs(np.corrcoef(masks[text], masks[x["heuristic"]])[0, 1]) >= 0.9
+        )
+        return {(x["layer"], x["neuron"]) for x in same}
+
     for row in rows:
-        counts = [
-            sum(abs(np.corrcoef(masks[row["heuristic"]], masks[x["heuristic"]])[0, 1]) >= 0.9 for x in own)
-            for own in labels
-        ]
+        text = row["heuristic"]
+        counts = [len(following(text, name, 0) | following(text, name, 1)) for name in names]
+        assert following(text, "tiny", 0) and following(text, "tiny", 1)
         assert row["neurons"] == counts and row["appears"] == names[np.flatnonzero(counts)[0]]
         assert row["stays_from"] == ("tiny" if not counts[1] else "tuned" if not counts[0] else "stranger")
     assert len({row["appears"] for row in rows}) > 1

@@ -215,6 +215,10 @@ def test_classes_come_from_fitting_pairs_and_their_direct_path_is_removed_alone(
         assert rows["attributed share", f"heads: {name}"]["value"] == pytest.approx(
             direct / np.mean(whole), abs=1e-3
         )
+    for source in ("a", "b", "rest"):
+        direct = sum(own["direct_logit"] for own in tables["head_sources"] if own["source"] == source)
+        row = rows["share by source", f"all heads, from {source}"]
+        assert row["value"] == pytest.approx(direct / np.mean(whole), abs=1e-3)
 
 
 @pytest.mark.parametrize("packed", [True, False])

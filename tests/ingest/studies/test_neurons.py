@@ -13,7 +13,8 @@ from neuroncat.ingest.studies.items import Items
 MATCHING = """
     SELECT place, layer, neuron, bool_or(heuristic IN (
         SELECT heuristic FROM prompt_heuristics WHERE a = $a AND b = $b)) AS matches
-    FROM neuron_labels WHERE layer >= 1 AND rank <= 24 GROUP BY place, layer, neuron, effect ORDER BY effect DESC
+    FROM neuron_labels WHERE layer >= 1 AND rank <= 24 AND beyond_forced_token >= 0.01
+    GROUP BY place, layer, neuron, effect ORDER BY effect DESC
 """
 
 
@@ -56,7 +57,8 @@ def test_knockout_by_heuristic(lab, adder, shared_adding, mode):
     for row in rows:
         neurons = shared_adding.sql(
             "SELECT place, layer, neuron, fitting_mean * $mean AS value FROM neuron_labels JOIN neurons USING"
-            " (place, layer, neuron, rank) WHERE heuristic = $text AND place = $place AND layer >= 1 AND rank <= 24",
+            " (place, layer, neuron, rank) WHERE heuristic = $text AND place = $place AND layer >= 1 AND rank <= 24"
+            " AND beyond_forced_token >= 0.01",
             text=row["condition"],
             place=row["place"],
             mean=int(mode == "mean"),

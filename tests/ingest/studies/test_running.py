@@ -42,7 +42,8 @@ def test_all_stores_every_study_and_one_report_and_a_repeat_only_reads(
     assert len(sections) == 14 and all("Plotly.newPlot" in own and "<table>" in own for own in sections)
     assert not re.search(r"<(script|link|img)[^>]* (src|href)=", report.split("</head>")[1])
     lacking = (
-        "SELECT DISTINCT condition FROM study_results WHERE control_low IS NULL OR low IS NULL ORDER BY 1"
+        "SELECT DISTINCT condition FROM study_results WHERE (control_low IS NULL OR low IS NULL)"
+        " AND measure != 'share by source' ORDER BY 1"
     )
     assert [row["condition"] for row in adding.sql(lacking)] == ["MLPs", "embedding and biases"]
 
