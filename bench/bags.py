@@ -26,11 +26,8 @@ def main(db: Path = Path("neuroncat.duckdb"), limit: int = compose.DEFAULT_LIMIT
             other = bags[(digit + 1 + 3 * digit % 9) % 10]  # near and far digits in turn
             sets = [np.array(neurons) for neurons in (*plan.arms.values(), list(other.neurons))]
             with subject.running() as runner:
-                accuracy.append(
-                    knock_out(runner, subject.prompts(plan.problems.take(plan.matches)), sets, plan.mean)[
-                        0
-                    ].mean(1)
-                )
+                prompts = subject.prompts(plan.problems.take(plan.matches))
+                accuracy.append(knock_out(runner, prompts, sets, plan.mean)[0].mean(1))
         arms = ("intact", *ablations.ARMS, "another digit's bag")
         print(
             f"Accuracy on the bag's digit without {limit} neurons, over ten digits and {10 * sample} prompts:"
