@@ -44,7 +44,7 @@ LLAMA_3_8B = Size()
 def write_synthetic(
     path: str | Path, size: Size = LLAMA_3_8B, operators: tuple[str, ...] = tuple(OPERATORS), seed: int = 0
 ) -> Catalog:
-    """Add a run and a bag for each operator. At full size, four take 4.4 GB of disk."""
+    """Add a run and a bag for each operator. At full size, four take 2.6 GB of disk."""
     catalog, random = Catalog(path), np.random.default_rng(seed)
     for operator in operators:
         problems = Problems.grid(OPERATORS[operator], 0, size.side - 1)

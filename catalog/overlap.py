@@ -6,6 +6,7 @@ the same prompts, two checkpoints would share their sampling noise too, and coul
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -75,32 +76,42 @@ def label_overlaps(
     drawn = ground.vectors(random_rules(theirs.operator, theirs.operand_lo, theirs.operand_hi))
     # [its rules, random rules that the second run could have had]
     lucky = {own: alike(own.vectors, drawn[drawn.any(1)]) for own in first}
+    leading = {own: own.leading(TOP_HEURISTICS) for own in (*first, *second)}
+
+    @cache
+    def likeness(own: Labels, other: Labels) -> np.ndarray:
+        """[own rules, other rules]: +1 for the same rule, -1 for the same in the other polarity, else 0."""
+        correlation = own.vectors @ other.vectors.T
+        return (correlation >= SAME_RULE).astype(np.int8) - (correlation <= -SAME_RULE)
 
     def among_leading(own: Labels, other: Labels) -> Agreement:
-        ours, theirs = own.leading(TOP_HEURISTICS), other.leading(TOP_HEURISTICS)
-        return _found(own.vectors[ours], other.vectors[theirs], lucky[own][ours], np.ones(len(ours)))
+        ours, theirs = leading[own], leading[other]
+        return _found(likeness(own, other)[ours][:, theirs], lucky[own][ours], np.ones(len(ours)))
 
     def among_all(own: Labels, other: Labels) -> Agreement:
-        return _found(own.vectors, other.vectors, lucky[own], own.weights)
+        return _found(likeness(own, other), lucky[own], own.weights)
+
+    def keeping(own: Labels, other: Labels) -> Agreement:
+        return _keeping(own, other, likeness(own, other))
 
     yield overlap_row(f"top {TOP_HEURISTICS} heuristics", first, second, among_leading, directed=True)
     yield overlap_row("effect of shared heuristics", first, second, among_all, directed=True)
     if aligned and all(np.isin(own.neuron, other.neuron).any() for own in first for other in second):
-        yield overlap_row("effect of neurons that keep their label", first, second, _keeping, directed=True)
+        yield overlap_row("effect of neurons that keep their label", first, second, keeping, directed=True)
 
 
-def _found(ours: np.ndarray, theirs: np.ndarray, lucky: np.ndarray, weights: np.ndarray) -> Agreement:
+def _found(likeness: np.ndarray, lucky: np.ndarray, weights: np.ndarray) -> Agreement:
     """Chance puts as many random rules in place of theirs, as many times over as the sample allows."""
-    draws = np.split(lucky, range(len(theirs), lucky.shape[1] + 1, len(theirs)), axis=1)[:-1] or [lucky]
-    return _weighted(alike(ours, theirs).max(1), np.mean([draw.any(1) for draw in draws], axis=0), weights)
+    theirs = likeness.shape[1]
+    draws = np.split(lucky, range(theirs, lucky.shape[1] + 1, theirs), axis=1)[:-1] or [lucky]
+    return _weighted(likeness.any(1), np.mean([draw.any(1) for draw in draws], axis=0), weights)
 
 
-def _keeping(own: Labels, other: Labels) -> Agreement:
+def _keeping(own: Labels, other: Labels, likeness: np.ndarray) -> Agreement:
     """A neuron that is not among the other run's top ones has not kept its job. Chance shuffles the other
     run's labels among its top neurons."""
     _, here, there = np.intersect1d(own.neuron, other.neuron, return_indices=True)
-    correlation = own.vectors @ other.vectors.T
-    same = np.block([[correlation, -correlation], [-correlation, correlation]]) >= SAME_RULE
+    same = np.block([[likeness, -likeness], [-likeness, likeness]]) > 0
     ours, theirs = (view.rule + len(view.texts) * (view.polarity < 0) for view in (own, other))  # in `same`
     kept, lucky = np.zeros((2, len(own.neuron)))
     kept[here] = same[ours[here], theirs[there]]

@@ -89,7 +89,7 @@ def tokenize(tokenizer: Any, template: Template, problems: Problems) -> Prompts:
     tokens = np.pad(padded(list(lists)), ((0, 0), (len(start), 0)), constant_values=start[0] if start else 0)
     lengths = (tokens != PAD).sum(1)
     answer_lengths = _answer_lengths(tokenizer, tokens, lengths, results)
-    lost = (tokens == tokenizer.unk_token_id).any(1)
+    lost = (tokens[:, len(start) :] == tokenizer.unk_token_id).any(1)
     if lost.any() and tokenizer.unk_token_id not in (tokenizer.bos_token_id, tokenizer.eos_token_id):
         raise NeuroncatError(f"this tokenizer has no tokens for part of {whole[lost.argmax()]!r}")
     one, eleven = tokenizer(["1", "11"], add_special_tokens=False)["input_ids"]

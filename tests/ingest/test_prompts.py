@@ -67,7 +67,7 @@ def test_chat_markup_wraps_the_prompt_and_keeps_one_start_token():
 
 def test_plain_text_does_not_start_with_a_chat_models_turn_marker():
     words, bare = tiny.tokenizer(), Template.find("bare", ADD)
-    words.add_special_tokens({"bos_token": "<|turn|>", "pad_token": "<|endoftext|>"})
+    words.add_special_tokens({"bos_token": "<|turn|>", "unk_token": "<|endoftext|>"})
     for markup, start in (("{{ bos_token }}", "<|turn|>"), ("<|turn|>{{ messages }}", "<|endoftext|>")):
         words.chat_template = markup
         assert words.decode(tokenize(words, bare, ONE).tokens[0]) == f"{start}36+59=95"
