@@ -57,10 +57,9 @@ def compare(
             catalog.check_place(run, place or 0)
         places = [place] if place is not None else range(min((run.places for run in runs), default=0))
         notes, rows = differences(catalog, runs), list[Row]()
-        notes += [
-            f"{run.run} gets {run.accuracy:.0%} right{': it cannot do its task' * (run.accuracy < CANNOT_DO_BELOW)}."
-            for run in runs
-        ]
+        for run in runs:
+            verdict = ": it cannot do its task" if run.accuracy < CANNOT_DO_BELOW else ""
+            notes.append(f"{run.run} gets {run.accuracy:.0%} right{verdict}.")
         if runs:
             notes.append(
                 "Neurons whose primary label only echoes the forced token are left out of the heuristics."
@@ -80,27 +79,31 @@ def compare(
             notes.append(f"Each list runs over: {', '.join(run.run for run in runs)}.")
             notes.append("Even untrained neurons follow some rule, so read `neurons` and `explained` too.")
         elif len(runs) == 2 and aligned(catalog, runs[0], runs[1], related):
-            rows += (row for at in places for row in histories.jobs(catalog, runs, at, top))
-            counts = Counter(row["job"] for row in rows)
-            notes.append(", ".join(f"{counts[job]:,} {job}" for job in histories.JOBS) + ".")
-            itself = [
-                row["job"] == "kept"
-                for at in places
-                for row in histories.jobs(catalog, runs[:1] * 2, at, top, True)
-            ]
-            if itself:
-                notes.append(
-                    f"That is {counts['kept'] / len(rows):.0%} kept. Between the two halves of {runs[0].run} itself,"
-                    f" where every change is noise, {np.mean(itself):.0%} are."
-                )
-            if counts["unknown"]:
-                notes.append("Unknown: the second run could not have given that neuron that label.")
+            rows += _jobs(catalog, runs, places, top, notes)
         else:
             raise NeuroncatError(
                 "--show neurons takes two runs of one model or its relatives:"
                 " if one was trained from the other, pass --related"
             )
     return Comparison(Rows(rows), list(dict.fromkeys(notes)))
+
+
+def _jobs(
+    catalog: Catalog, runs: list[Run], places: Sequence[int], top: int | None, notes: list[str]
+) -> list[Row]:
+    rows = [row for at in places for row in histories.jobs(catalog, runs, at, top)]
+    itself = [row for at in places for row in histories.jobs(catalog, runs[:1] * 2, at, top, swapped=True)]
+    counts = Counter(row["job"] for row in rows)
+    notes.append(", ".join(f"{counts[job]:,} {job}" for job in histories.JOBS) + ".")
+    if itself:
+        kept, floor = (np.mean([row["job"] == "kept" for row in some]) for some in (rows, itself))
+        notes.append(
+            f"That is {kept:.0%} kept. Between the two halves of {runs[0].run} itself,"
+            f" where every change is noise, {floor:.0%} are."
+        )
+    if counts["unknown"]:
+        notes.append("Unknown: the second run could not have given that neuron that label.")
+    return rows
 
 
 def _overlap(

@@ -74,7 +74,7 @@ def timeline(catalog: Catalog, runs: Sequence[Run], place: int, top: int | None)
     ground = Ground.of(catalog, runs, place)
     series = [[Labels.of(catalog, run, place, ground, top, half) for half in (False, True)] for run in runs]
     final, confirming = series[-1]
-    confirmed = alike(final.vectors, confirming.vectors).any(1)
+    confirmed = alike(final.vectors, confirming.vectors).sum(1) > 0
     for rule in final.leading(TIMELINE_HEURISTICS, confirmed):
         fits = [_following(final.vectors[rule], halves) for halves in series]
         present = [len(fit) > 0 for fit in fits]

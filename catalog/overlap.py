@@ -104,7 +104,7 @@ def _found(likeness: np.ndarray, lucky: np.ndarray, weights: np.ndarray) -> Agre
     """Chance puts as many random rules in place of theirs, as many times over as the sample allows."""
     theirs = likeness.shape[1]
     draws = np.split(lucky, range(theirs, lucky.shape[1] + 1, theirs), axis=1)[:-1] or [lucky]
-    return _weighted(likeness.any(1), np.mean([draw.any(1) for draw in draws], axis=0), weights)
+    return _weighted(np.abs(likeness).max(1), np.mean([draw.any(1) for draw in draws], axis=0), weights)
 
 
 def _keeping(own: Labels, other: Labels, likeness: np.ndarray) -> Agreement:

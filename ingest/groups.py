@@ -163,12 +163,8 @@ class Groups:
     def swapped(self) -> Self:
         """With the two halves in each other's roles."""
         other = copy(self)
-        other.held_out, other.counts, other.prompts = (
-            ~self.held_out,
-            self.counts.flip(0),
-            self.prompts.flip(0),
-        )
-        other.shared_counts = self.shared_counts.flip(0)
+        other.held_out, other.prompts = ~self.held_out, self.prompts.flip(0)
+        other.counts, other.shared_counts = self.counts.flip(0), self.shared_counts.flip(0)
         vars(other).pop("_all_bags", None)
         return other
 
