@@ -14,7 +14,7 @@ from neuroncat.catalog.reader import Catalog
 from neuroncat.catalog.rows import Row, Rows
 from neuroncat.catalog.runs import Run
 from neuroncat.catalog.sides import Side, aligned, differences, find_side, neuron_columns
-from neuroncat.catalog.studies import NO_GAP, Result
+from neuroncat.catalog.studies import NO_GAP
 from neuroncat.catalog.summary import CANNOT_DO_BELOW
 
 EFFECTS = "effect", "held_out_effect"
@@ -139,12 +139,14 @@ def _overlap(
     elif first.weights != second.weights:
         notes.append("The weights differ: heads correspond only if one model was trained from the other.")
     for study in shared:
-        for side in (first, second):
-            if NO_GAP in Result.load(catalog, side.patching_studies()[study]["experiment"]).notes:
+        made = [side.patching_studies()[study] for side in (first, second)]
+        for side, row in zip((first, second), made, strict=True):
+            query = "SELECT notes FROM studies WHERE experiment = $experiment"
+            if NO_GAP in catalog.sql(query, experiment=row["experiment"])[0]["notes"]:
                 notes.append(
                     f"The model may not do {side.name}: {study} found no clear gap to its counterfactuals."
                 )
-        samples = " and ".join(str(side.patching_studies()[study]["sample"]) for side in (first, second))
+        samples = " and ".join(str(row["sample"]) for row in made)
         notes.append(
             f"Heads by {study} are ranked by the size of gradient estimates, with --sample {samples}."
         )

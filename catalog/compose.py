@@ -151,7 +151,7 @@ def _swing_scores(catalog: Catalog, run: Run, place: int, chosen: np.ndarray) ->
     """The top neurons whose score is positive, highest first."""
     query = "SELECT norm_scale FROM predictions WHERE run = $run AND place = $place ORDER BY a, b"
     scale = catalog.arrays(query, run=run.run, place=place)["norm_scale"]
-    columns, means = answer_columns(catalog, run, place), catalog.neuron_values(run, "fitting_mean")[place]
+    columns, means = answer_columns(catalog, run, place), catalog.neuron_values(run, "fitting_mean", place)
     scores: dict[Neuron, float] = {}
     for stack in catalog.grid_stacks(place, run, cells=2**25, prompts=chosen):
         weights = weights_on_answers(catalog, run, stack.layer, stack.neuron)

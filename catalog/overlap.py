@@ -74,8 +74,9 @@ def label_overlaps(
 ) -> Iterator[Row]:
     theirs = second[0].run
     drawn = ground.vectors(random_rules(theirs.operator, theirs.operand_lo, theirs.operand_hi))
+    drawn = drawn[drawn.any(1)]
     # [its rules, random rules that the second run could have had]
-    lucky = {own: alike(own.vectors, drawn[drawn.any(1)]) for own in first}
+    lucky = {own: alike(own.vectors, drawn) for own in first}
     leading = {own: own.leading(TOP_HEURISTICS) for own in (*first, *second)}
 
     @cache

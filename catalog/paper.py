@@ -44,10 +44,8 @@ def paper_labels(catalog: Catalog, place: int = 0, run: RunName = None) -> Rows:
         )
         for shuffled, activations in ((False, values), (True, random.permuted(values, axis=1))):
             ranks = _ranks(activations)
-            on_operands, on_result = (
-                [ranks, len(ranks) - 1 - ranks],
-                [_ranks(activations * weights[:, columns])],
-            )
+            on_operands = [ranks, len(ranks) - 1 - ranks]
+            on_result = [_ranks(activations * weights[:, columns])]
             for scorer in scorers:
                 scores = np.max(
                     [*map(scorer.scores, on_result if scorer.variable == "result" else on_operands)], axis=0

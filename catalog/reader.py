@@ -136,10 +136,15 @@ class Catalog:
         by_text = groupby(rows, key=lambda row: row["heuristic"])
         return {text: Heuristic(tuple(map(term_from_row, terms))) for text, terms in by_text}
 
-    def neuron_values(self, run: Run, column: str) -> np.ndarray:
-        """A column of `stored_neurons` as [places, layers, neurons]."""
-        query = f"SELECT {column} FROM stored_neurons WHERE run = $run ORDER BY place, layer, neuron"
-        return self.arrays(query, run=run.run)[column].reshape(run.places, *run.shape)
+    def neuron_values(self, run: Run, column: str, place: int | None = None) -> np.ndarray:
+        """A column of `stored_neurons` as [places, layers, neurons]; at one place, [layers, neurons]."""
+        found = self.arrays(
+            f"SELECT {column} FROM stored_neurons WHERE run = $run AND place = coalesce($place, place)"
+            " ORDER BY place, layer, neuron",
+            run=run.run,
+            place=place,
+        )
+        return found[column].reshape((run.places, *run.shape) if place is None else run.shape)
 
     def grid(self, layer: int, neuron: int, place: int = 0, run: RunName = None) -> Grid:
         """A top neuron's activation on every prompt."""
@@ -174,11 +179,9 @@ class Catalog:
         problems, held_out = self.problems(run, place)
         query = "SELECT layer, neuron FROM grids WHERE run = $run AND place = $place ORDER BY ALL"
         neurons = np.column_stack([*self.arrays(query, run=run.run, place=place).values()]).tolist()
-        step = max(1, cells // run.side**2)
+        problems, held_out, step = problems.take(prompts), held_out[prompts], max(1, cells // run.side**2)
         for first in range(0, len(neurons), step):
-            yield self._stack(
-                run, place, neurons[first : first + step], problems.take(prompts), held_out[prompts]
-            )
+            yield self._stack(run, place, neurons[first : first + step], problems, held_out)
 
     def _stack(
         self,
@@ -199,10 +202,8 @@ class Catalog:
                 f"SELECT * EXCLUDE (run) FROM grids WHERE list_contains({[-1, *rows]}, rowid + 0)"
             )
         order = np.lexsort((found["neuron"], found["layer"]))
-        cells, codes = (
-            cell_index(problems, run.operand_lo, run.side),
-            np.empty((len(rows), len(problems)), np.uint8),
-        )
+        cells = cell_index(problems, run.operand_lo, run.side)
+        codes = np.empty((len(rows), len(problems)), np.uint8)
         for own, stored in zip(codes, found["cells"][order], strict=True):
             own[:] = np.frombuffer(stored, np.uint8)[cells]
         values = decode(codes, found["low"][order], found["step"][order])

@@ -107,7 +107,7 @@ def aligned(catalog: Catalog, first: Run, second: Run, related: bool = False) ->
 
 def neuron_columns(catalog: Catalog, run: Run, place: int, columns: tuple[str, ...]) -> np.ndarray:
     """[columns, layers, neurons]"""
-    return np.stack([catalog.neuron_values(run, column)[place] for column in columns])
+    return np.stack([catalog.neuron_values(run, column, place) for column in columns])
 
 
 def differences(catalog: Catalog, runs: list[Run]) -> list[str]:

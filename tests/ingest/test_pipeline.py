@@ -198,16 +198,7 @@ def test_bad_input_gets_one_line_before_the_model_loads(
 def test_overwrite_replaces_no_more_than_one_run(catalog, model_folder, no_loading):
     write_run(catalog, replace(catalog.run(), run="other", identity="other", seed=1), {})
     with pytest.raises(NeuroncatError, match="other by its name and tiny by its settings"):
-        ingest(
-            model_folder,
-            catalog,
-            operands="0-19",
-            template="spaced",
-            top=12,
-            device="cpu",
-            name="other",
-            overwrite=True,
-        )
+        ingest(model_folder, catalog, **SHARED | {"name": "other"}, overwrite=True)
 
 
 def test_a_run_that_cannot_fit_is_refused_at_once(catalog, model_folder, no_loading, monkeypatch):
