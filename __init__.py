@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from neuroncat.catalog.errors import NeuroncatError
-    from neuroncat.catalog.reader import Catalog
+    from neuroncat.catalog.store.reader import Catalog
 
 __all__ = ["Catalog", "NeuroncatError"]
-_HOMES = {"Catalog": "reader", "NeuroncatError": "errors"}
+_HOMES = {"Catalog": "store.reader", "NeuroncatError": "errors"}
 
 
 def __getattr__(name: str) -> Any:

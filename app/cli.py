@@ -6,7 +6,14 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from neuroncat.app.commands import bags, interventions, labels, runs, serve, studies
+from neuroncat.app.commands import (
+    app_command,
+    bag_commands,
+    label_commands,
+    model_commands,
+    run_commands,
+    study_commands,
+)
 from neuroncat.app.commands.options import say
 from neuroncat.catalog.errors import NeuroncatError
 
@@ -17,7 +24,7 @@ cli = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (runs, bags, interventions, labels, studies, serve):
+for group in (run_commands, bag_commands, model_commands, label_commands, study_commands, app_command):
     cli.add_typer(group.commands)
 
 

@@ -12,13 +12,13 @@ import plotly.graph_objects as go
 from neuroncat.app import plots
 from neuroncat.app.plots import BLUE, DOWN, GREY, ORANGE, PALETTE, RED, SKY, UP
 from neuroncat.catalog import bags, survey
-from neuroncat.catalog.arithmetic import Problems, find_operator
-from neuroncat.catalog.grids import Grid
+from neuroncat.catalog.breakdown import Tally
 from neuroncat.catalog.portrait import Portrait
-from neuroncat.catalog.reader import Catalog, RunName
-from neuroncat.catalog.rows import Rows, printable
-from neuroncat.catalog.runs import Run
-from neuroncat.catalog.tally import Tally
+from neuroncat.catalog.store.grids import Grid
+from neuroncat.catalog.store.reader import Catalog, RunName
+from neuroncat.catalog.store.rows import Rows, printable
+from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.tasks.arithmetic import Problems, find_operator
 
 
 def accuracy(catalog: Catalog, run: RunName = None, mark: Problems | None = None) -> go.Figure:

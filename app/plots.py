@@ -11,8 +11,8 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.colors import diverging, sequential
 
-from neuroncat.catalog.grids import Grid
-from neuroncat.catalog.rows import Rows
+from neuroncat.catalog.store.grids import Grid
+from neuroncat.catalog.store.rows import Rows
 
 Values = Sequence[Any] | np.ndarray
 

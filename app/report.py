@@ -7,7 +7,7 @@ from plotly.offline import get_plotlyjs
 from tabulate import tabulate
 
 from neuroncat.app.study_figures import figures
-from neuroncat.catalog.studies import Result, compact
+from neuroncat.catalog.studies.results import Result, compact
 
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 66rem; margin: 2rem auto; padding: 0 1rem; }

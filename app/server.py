@@ -4,8 +4,8 @@ import socket
 from pathlib import Path
 
 from neuroncat.catalog.errors import NeuroncatError, check_count
-from neuroncat.catalog.paths import DEFAULT_PATH
-from neuroncat.catalog.reader import Catalog
+from neuroncat.catalog.store.paths import DEFAULT_PATH
+from neuroncat.catalog.store.reader import Catalog
 
 HOST = "127.0.0.1"
 PORTS = range(8501, 8601)

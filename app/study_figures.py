@@ -8,8 +8,8 @@ import plotly.graph_objects as go
 
 from neuroncat.app import plots
 from neuroncat.app.plots import BLUE, GREY, PALETTE, RED, SKY
-from neuroncat.catalog.rows import Row, printable
-from neuroncat.catalog.studies import SHOWN, Result
+from neuroncat.catalog.store.rows import Row, printable
+from neuroncat.catalog.studies.results import SHOWN, Result
 
 Figures = dict[str, go.Figure]  # by heading
 VALUE, CONTROL = ("value", "low", "high"), ("control", "control_low", "control_high")

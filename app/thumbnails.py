@@ -8,7 +8,7 @@ from PIL import Image
 from plotly.colors import unlabel_rgb
 
 from neuroncat.app.plots import DIVERGING, extent
-from neuroncat.catalog.grids import Grid
+from neuroncat.catalog.store.grids import Grid
 
 LARGEST = 300
 _STOPS = np.array([unlabel_rgb(colour) for colour in DIVERGING])

@@ -8,11 +8,11 @@ import numpy as np
 import typer
 
 from neuroncat import Catalog
-from neuroncat.catalog import ablations, compose
-from neuroncat.catalog.bags import save_bag
-from neuroncat.catalog.rows import Rows
+from neuroncat.catalog import compose
+from neuroncat.catalog.bags import designs, save_bag
+from neuroncat.catalog.store.rows import Rows
 from neuroncat.ingest import Subject, steer
-from neuroncat.ingest.ablation import knock_out
+from neuroncat.ingest.interventions.ablation import knock_out
 
 
 def main(db: Path = Path("neuroncat.duckdb"), limit: int = compose.DEFAULT_LIMIT, sample: int = 40) -> None:
@@ -22,13 +22,13 @@ def main(db: Path = Path("neuroncat.duckdb"), limit: int = compose.DEFAULT_LIMIT
         bags = [compose.for_prompts(catalog, f"result % 10 = {digit}", limit=limit) for digit in range(10)]
         accuracy = []
         for digit, bag in enumerate(bags):
-            plan = ablations.design(catalog, bag, sample=sample, seed=digit)
+            plan = designs.design(catalog, bag, sample=sample, seed=digit)
             other = bags[(digit + 1 + 3 * digit % 9) % 10]  # near and far digits in turn
             sets = [np.array(neurons) for neurons in (*plan.arms.values(), list(other.neurons))]
             with subject.running() as runner:
                 prompts = subject.prompts(plan.problems.take(plan.matches))
                 accuracy.append(knock_out(runner, prompts, sets, plan.mean)[0].mean(1))
-        arms = ("intact", *ablations.ARMS, "another digit's bag")
+        arms = ("intact", *designs.ARMS, "another digit's bag")
         print(
             f"Accuracy on the bag's digit without {limit} neurons, over ten digits and {10 * sample} prompts:"
         )

@@ -11,7 +11,7 @@ import torch
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 from transformers import DynamicCache
 
-from neuroncat.ingest.prompts import Prompts
+from neuroncat.ingest.prompts.tokens import Prompts
 
 
 def bridge_of(model: Any) -> Any:

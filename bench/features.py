@@ -15,14 +15,15 @@ from pathlib import Path
 import typer
 
 from neuroncat import Catalog, ingest
-from neuroncat.catalog import ablations, bags, compose, similar
+from neuroncat.catalog import bags, compose, similar
+from neuroncat.catalog.bags import designs
 from neuroncat.catalog.compare import compare
 from neuroncat.catalog.explain import explain
 from neuroncat.catalog.export import export
 from neuroncat.catalog.importing import read_bag
 from neuroncat.catalog.merge import merge
 from neuroncat.catalog.paper import paper_labels
-from neuroncat.catalog.rows import Rows
+from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.summary import summary
 from neuroncat.catalog.writer import delete_run
 from neuroncat.ingest.progress import QUIET
@@ -91,7 +92,7 @@ def with_bags(catalog: Catalog, run: str) -> Features:
             ["bag", "show", "timed"],
         ),
         "export": (partial(export, catalog, bag, "hooks"), ["export", "timed", "--format", "hooks"]),
-        "choose controls": (partial(ablations.design, catalog, bag), []),
+        "choose controls": (partial(designs.design, catalog, bag), []),
     }
 
 

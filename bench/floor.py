@@ -6,13 +6,13 @@ It needs no GPU and builds no weights.
 import numpy as np
 from shapes import SHAPES, random_llama
 
-from neuroncat.catalog.arithmetic import OPERATORS, Problems
-from neuroncat.catalog.rows import Rows
-from neuroncat.catalog.templates import Template
-from neuroncat.ingest.packing import pack
-from neuroncat.ingest.prompts import tokenize
-from neuroncat.ingest.rulebook import Rulebook
-from neuroncat.ingest.runner import ROW_WIDTH
+from neuroncat.catalog.store.rows import Rows
+from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
+from neuroncat.catalog.tasks.templates import Template
+from neuroncat.ingest.labels.rules import Rulebook
+from neuroncat.ingest.model.batches import ROW_WIDTH
+from neuroncat.ingest.model.packing import pack
+from neuroncat.ingest.prompts.tokens import tokenize
 
 TOP = 200
 

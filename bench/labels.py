@@ -7,10 +7,10 @@ import typer
 from transformers import AutoModelForCausalLM
 
 from neuroncat import Catalog
-from neuroncat.catalog.rows import Rows
-from neuroncat.catalog.runs import DEMO_MODEL
+from neuroncat.catalog.store.rows import Rows
+from neuroncat.catalog.store.runs import DEMO_MODEL
 from neuroncat.ingest import ingest
-from neuroncat.ingest.models import find_model
+from neuroncat.ingest.model.loading import find_model
 
 FIGURES = """
     SELECT operator, if(origin = 'memory', 'random', 'trained') AS weights, place, places.accuracy AS token_accuracy,

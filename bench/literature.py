@@ -13,8 +13,8 @@ import typer
 
 from neuroncat import Catalog
 from neuroncat.catalog.compare import compare
-from neuroncat.catalog.rows import Row, Rows
-from neuroncat.catalog.studies import compact
+from neuroncat.catalog.store.rows import Row, Rows
+from neuroncat.catalog.studies.results import compact
 from neuroncat.ingest.studies import study
 
 NAME_MOVERS = "9.9,9.6,10.0"

@@ -20,9 +20,9 @@ from playwright.sync_api import Page, sync_playwright
 
 from neuroncat import Catalog
 from neuroncat.app.server import HOST, free_port
-from neuroncat.catalog.arithmetic import find_operator
-from neuroncat.catalog.rows import Rows
-from neuroncat.catalog.runs import Run
+from neuroncat.catalog.store.rows import Rows
+from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.tasks.arithmetic import find_operator
 
 # Follows a link, and gives the seconds until the server's script has ended and until every chart is drawn.
 VISIT = """async (address) => {

@@ -11,9 +11,9 @@ from baselines import timed
 from shapes import random_llama
 
 from neuroncat import Catalog
-from neuroncat.catalog.rows import Row, Rows
+from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.ingest import ingest
-from neuroncat.ingest.network import Network
+from neuroncat.ingest.model.network import Network
 from neuroncat.ingest.progress import QUIET
 
 

@@ -17,19 +17,19 @@ import typer
 from baselines import timed
 from shapes import random_llama
 
-from neuroncat.catalog.arithmetic import OPERATORS, Problems
-from neuroncat.catalog.rows import Rows
-from neuroncat.catalog.runs import DEMO_MODEL
-from neuroncat.catalog.templates import Template
+from neuroncat.catalog.store.rows import Rows
+from neuroncat.catalog.store.runs import DEMO_MODEL
+from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
+from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest import ingest
-from neuroncat.ingest.ablation import knock_out
-from neuroncat.ingest.measure import place_records
-from neuroncat.ingest.models import find_model
+from neuroncat.ingest.interventions.ablation import knock_out
+from neuroncat.ingest.labels.rules import Rulebook
+from neuroncat.ingest.model.batches import Runner
+from neuroncat.ingest.model.loading import find_model
 from neuroncat.ingest.progress import QUIET
-from neuroncat.ingest.prompts import Prompts, split, tokenize
-from neuroncat.ingest.rulebook import Rulebook
-from neuroncat.ingest.runner import Runner
-from neuroncat.ingest.sweep import sweep
+from neuroncat.ingest.prompts.tokens import Prompts, split, tokenize
+from neuroncat.ingest.run.measure import place_records
+from neuroncat.ingest.run.sweep import sweep
 
 ADD = OPERATORS["add"]
 BAGS = 100

@@ -11,15 +11,15 @@ import pyarrow as pa
 import typer
 
 from neuroncat import Catalog
-from neuroncat.catalog.arithmetic import OPERATORS, Problems
 from neuroncat.catalog.bags import save_bag
 from neuroncat.catalog.compose import where
-from neuroncat.catalog.grids import LEVELS, cell_index
-from neuroncat.catalog.runs import Run, identity_of, now
+from neuroncat.catalog.store.grids import LEVELS, cell_index
+from neuroncat.catalog.store.runs import Run, identity_of, now
+from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
 from neuroncat.catalog.writer import write_run
 from neuroncat.ingest.arrow import blobs, ragged, table
-from neuroncat.ingest.rulebook import Rulebook
-from neuroncat.ingest.tables import name_heuristics
+from neuroncat.ingest.labels.rules import Rulebook
+from neuroncat.ingest.run.tables import name_heuristics
 
 HEURISTICS = 6000
 LABELS = (0.04, 0.08, 0.16, 0.22, 0.5)  # the shares of neurons with 0 to 4 labels, as in the demo

@@ -6,15 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from neuroncat.catalog import compose
-from neuroncat.catalog.arithmetic import parse_problem
 from neuroncat.catalog.bags import Bag, Neuron, recipe_of
 from neuroncat.catalog.errors import NeuroncatError, check_count
-from neuroncat.catalog.grids import Grid
 from neuroncat.catalog.heuristics import ADDS_NOTHING
-from neuroncat.catalog.literals import listed, quoted
-from neuroncat.catalog.reader import Catalog
-from neuroncat.catalog.rows import Row, Rows
-from neuroncat.catalog.runs import Run
+from neuroncat.catalog.store.grids import Grid
+from neuroncat.catalog.store.literals import listed, quoted
+from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.rows import Row, Rows
+from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.tasks.arithmetic import parse_problem
 
 # Each order's key, largest first.
 ORDERS = {

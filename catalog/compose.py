@@ -6,13 +6,13 @@ from itertools import islice
 
 import numpy as np
 
-from neuroncat.catalog.arithmetic import Problems, parse_problem
 from neuroncat.catalog.bags import Bag, Neuron, Pair, recipe_of
 from neuroncat.catalog.errors import NeuroncatError, check_count
-from neuroncat.catalog.literals import listed
-from neuroncat.catalog.reader import Catalog, RunName
-from neuroncat.catalog.runs import Run
-from neuroncat.catalog.weights import answer_columns, weights_on_answers
+from neuroncat.catalog.store.literals import listed
+from neuroncat.catalog.store.reader import Catalog, RunName
+from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.store.weights import answer_columns, weights_on_answers
+from neuroncat.catalog.tasks.arithmetic import Problems, parse_problem
 
 DEFAULT_LIMIT = 50
 

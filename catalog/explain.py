@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from neuroncat.catalog.arithmetic import Problems, parse_problem
 from neuroncat.catalog.errors import NeedsModelError, check_count
-from neuroncat.catalog.literals import listed
-from neuroncat.catalog.reader import Catalog, RunName
-from neuroncat.catalog.rows import Row, Rows, printable
-from neuroncat.catalog.runs import Run
+from neuroncat.catalog.store.literals import listed
+from neuroncat.catalog.store.reader import Catalog, RunName
+from neuroncat.catalog.store.rows import Row, Rows, printable
+from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.tasks.arithmetic import Problems, parse_problem
 
 COUNT = 5  # neurons shown that raised a token, and as many that lowered it
 

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from neuroncat.catalog import ablations
-from neuroncat.catalog.bags import Bag, Neuron, applied_run, as_bag, neuron_rows, saved_bag
+from neuroncat.catalog.bags import Bag, Neuron, applied_run, as_bag, designs, neuron_rows, saved_bag
 from neuroncat.catalog.errors import NeedsModelError, NeuroncatError
-from neuroncat.catalog.reader import Catalog, RunName
-from neuroncat.catalog.rows import Row, Rows
-from neuroncat.catalog.runs import Run
+from neuroncat.catalog.store.reader import Catalog, RunName
+from neuroncat.catalog.store.rows import Row, Rows
+from neuroncat.catalog.store.runs import Run
 
 BAG_VERSION = 1
 SCRIPTS = ("transformer-lens", "nnsight", "hooks")
@@ -52,7 +51,7 @@ def export(
             {"modelId": model, "layer": str(layer), "index": str(index)} for layer, index in distinct
         ).to_json()
     del content["bag"]["target_pairs"]
-    scripts = files("neuroncat.catalog") / "scripts"
+    scripts = files("neuroncat.catalog.bags") / "scripts"
     head, ablate, tail = (
         (scripts / f"{part}.txt").read_text(encoding="utf-8") for part in ("head", form, "tail")
     )
@@ -97,7 +96,7 @@ def _neurons(catalog: Catalog, run: Run, neurons: list[Neuron]) -> list[Row]:
 
 
 def _experiment(catalog: Catalog, bag: Bag, run: Run) -> dict[str, Any]:
-    if not (done := ablations.list_ablations(catalog, saved_bag(catalog, bag).name, run.run)):
+    if not (done := designs.list_ablations(catalog, saved_bag(catalog, bag).name, run.run)):
         raise NeedsModelError(f"bag {bag.name!r} has not been ablated on run {run.run}")
     latest = done[0]["experiment"]
     arms: dict[str, list[Neuron]] = {}
@@ -112,7 +111,7 @@ def _experiment(catalog: Catalog, bag: Bag, run: Run) -> dict[str, Any]:
     )
     return {
         **{key: done[0][key] for key in ("mode", "matching", "seed")},
-        "expected": list(ablations.results(catalog, latest)),
+        "expected": list(designs.results(catalog, latest)),
         "controls": {arm: _neurons(catalog, run, neurons) for arm, neurons in arms.items() if arm != "bag"},
         "prompts": _with_positions(prompts),
     }
@@ -121,7 +120,7 @@ def _experiment(catalog: Catalog, bag: Bag, run: Run) -> dict[str, Any]:
 def _examples(catalog: Catalog, bag: Bag, run: Run) -> list[Row]:
     """A few prompts for a script to show itself on: those that the bag matches first, and held out if possible."""
     problems, held_out = catalog.problems(run)
-    matching = ablations.matching_prompts(catalog, bag, bag.run, problems)[1]
+    matching = designs.matching_prompts(catalog, bag, bag.run, problems)[1]
     order = np.random.default_rng(0).permutation(len(problems))
     chosen = order[np.lexsort((~held_out[order], ~matching[order]))[:10]]
     query = "SELECT a, b, text, token_ids, answer_ids FROM prompts WHERE run = $run AND a = $a AND b = $b"

@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from neuroncat.catalog.arithmetic import MAX_OPERAND
 from neuroncat.catalog.bags import Bag, Neuron
 from neuroncat.catalog.compose import of_neurons
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.export import BAG_VERSION
-from neuroncat.catalog.reader import Catalog, RunName
-from neuroncat.catalog.sheets import read_sheet, read_text
+from neuroncat.catalog.store.reader import Catalog, RunName
+from neuroncat.catalog.store.spreadsheets import read_sheet, read_text
+from neuroncat.catalog.tasks.arithmetic import MAX_OPERAND
 
 
 def read_bag(catalog: Catalog, path: str | Path, run: RunName = None, place: int = 0) -> Bag:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from neuroncat.catalog.reader import Catalog
+from neuroncat.catalog.store.reader import Catalog
 
 T = TypeVar("T")
 

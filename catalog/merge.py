@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from neuroncat.catalog import file, paths
 from neuroncat.catalog.bags import bag_names, load_bag, save_bag
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.reader import Catalog
-from neuroncat.catalog.rows import Row, Rows
-from neuroncat.catalog.runs import Run
-from neuroncat.catalog.schema import tables_with
+from neuroncat.catalog.store import file, paths
+from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.rows import Row, Rows
+from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.store.schema import tables_with
 from neuroncat.catalog.writer import free_name, insert, mark_grids, write_run
 
 # What can be added to a finished run, and the columns that identify each addition.

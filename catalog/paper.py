@@ -11,13 +11,13 @@ from itertools import product
 
 import numpy as np
 
-from neuroncat.catalog.arithmetic import Problems
-from neuroncat.catalog.families import PLAIN_VARIABLES, multi_results
 from neuroncat.catalog.heuristics import Digits, Heuristic, Range, Residues, Term
-from neuroncat.catalog.paths import check_writable
-from neuroncat.catalog.reader import Catalog, RunName
-from neuroncat.catalog.rows import Row, Rows
-from neuroncat.catalog.weights import answer_columns, weights_on_answers
+from neuroncat.catalog.heuristics.families import PLAIN_VARIABLES, multi_results
+from neuroncat.catalog.store.paths import check_writable
+from neuroncat.catalog.store.reader import Catalog, RunName
+from neuroncat.catalog.store.rows import Row, Rows
+from neuroncat.catalog.store.weights import answer_columns, weights_on_answers
+from neuroncat.catalog.tasks.arithmetic import Problems
 from neuroncat.catalog.writer import insert, remove
 
 THRESHOLD = 0.6

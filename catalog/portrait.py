@@ -5,15 +5,15 @@ from functools import cached_property
 
 import numpy as np
 
-from neuroncat.catalog.arithmetic import Problems, find_operator
 from neuroncat.catalog.bags import Neuron, neuron_rows
 from neuroncat.catalog.errors import NeedsModelError
-from neuroncat.catalog.families import PLAIN_VARIABLES
-from neuroncat.catalog.grids import LEVELS, Grid
 from neuroncat.catalog.heuristics import ADDS_NOTHING, Heuristic, Residues
-from neuroncat.catalog.reader import Catalog, RunName
-from neuroncat.catalog.rows import Row, Rows
-from neuroncat.catalog.runs import Run
+from neuroncat.catalog.heuristics.families import PLAIN_VARIABLES
+from neuroncat.catalog.store.grids import LEVELS, Grid
+from neuroncat.catalog.store.reader import Catalog, RunName
+from neuroncat.catalog.store.rows import Row, Rows
+from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.tasks.arithmetic import Problems, find_operator
 
 BY_VALUE = "length(trim(token)), trim(token), token"  # the order in which answer tokens are shown
 BINS = 51  # five stored levels each: bins that cut across the levels would show a false comb

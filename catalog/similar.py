@@ -3,8 +3,8 @@
 import numpy as np
 
 from neuroncat.catalog.errors import NeuroncatError, check_count
-from neuroncat.catalog.reader import Catalog, RunName
-from neuroncat.catalog.rows import Rows
+from neuroncat.catalog.store.reader import Catalog, RunName
+from neuroncat.catalog.store.rows import Rows
 
 MOST_CLUSTERED = 1000
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from neuroncat.catalog.reader import Catalog, RunName
-from neuroncat.catalog.rows import Rows, printable
-from neuroncat.catalog.runs import Run
+from neuroncat.catalog.store.reader import Catalog, RunName
+from neuroncat.catalog.store.rows import Rows, printable
+from neuroncat.catalog.store.runs import Run
 
 CANNOT_DO_BELOW = 0.1
 CANNOT_DO = "This model cannot do this task. Its labels say how neurons respond, not how it calculates."

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from neuroncat.catalog.arithmetic import Problems, find_operator
 from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.browse import neurons_in
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.grids import Grid
 from neuroncat.catalog.heuristics import NO_ECHO, Heuristic
-from neuroncat.catalog.reader import Catalog, RunName
-from neuroncat.catalog.rows import Rows
+from neuroncat.catalog.store.grids import Grid
+from neuroncat.catalog.store.reader import Catalog, RunName
+from neuroncat.catalog.store.rows import Rows
+from neuroncat.catalog.tasks.arithmetic import Problems, find_operator
 
 UNLABELLED = "no label"
 HEAD_MEASURES = ("direct_logit", "effect", "attention_to_a", "attention_to_operator", "attention_to_b")

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection, column, delete, table
 
-from neuroncat.catalog import file
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.reader import Catalog
-from neuroncat.catalog.rows import Row, Rows
-from neuroncat.catalog.runs import Run
-from neuroncat.catalog.schema import tables_with
+from neuroncat.catalog.store import file
+from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.rows import Row, Rows
+from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.store.schema import tables_with
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -1,11 +1,11 @@
 """Everything that runs a model: prompts, the sweep, attribution, label fitting, interventions, studies."""
 
-from neuroncat.ingest.ablation import ablate
-from neuroncat.ingest.explaining import explain
-from neuroncat.ingest.own_family import fit_family
-from neuroncat.ingest.pipeline import ingest
-from neuroncat.ingest.recording import record
-from neuroncat.ingest.steering import steer
-from neuroncat.ingest.subject import Subject
+from neuroncat.ingest.interventions.ablation import ablate
+from neuroncat.ingest.interventions.explanation import explain
+from neuroncat.ingest.interventions.recording import record
+from neuroncat.ingest.interventions.steering import steer
+from neuroncat.ingest.interventions.subject import Subject
+from neuroncat.ingest.labels.custom_family import fit_family
+from neuroncat.ingest.run.pipeline import ingest
 
 __all__ = ["Subject", "ablate", "explain", "fit_family", "ingest", "record", "steer"]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from tqdm.auto import tqdm
 
-from neuroncat.catalog.rows import printable
+from neuroncat.catalog.store.rows import printable
 
 Advance = Callable[[int], object]
 

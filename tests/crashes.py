@@ -15,10 +15,11 @@ from collections import Counter
 from pathlib import Path
 
 from neuroncat import Catalog, NeuroncatError
-from neuroncat.catalog import compose, file
+from neuroncat.catalog import compose
 from neuroncat.catalog.bags import bag_names, load_bag, save_bag
 from neuroncat.catalog.merge import merge
-from neuroncat.catalog.schema import tables_with
+from neuroncat.catalog.store import file
+from neuroncat.catalog.store.schema import tables_with
 from neuroncat.ingest import ingest
 from neuroncat.ingest.progress import QUIET
 

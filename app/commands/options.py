@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.paths import DEFAULT_PATH
+from neuroncat.catalog.store.paths import DEFAULT_PATH
 
 if TYPE_CHECKING:
-    from neuroncat.catalog.reader import Catalog
-    from neuroncat.catalog.rows import Rows
+    from neuroncat.catalog.store.reader import Catalog
+    from neuroncat.catalog.store.rows import Rows
 
 
 class Format(StrEnum):
@@ -47,7 +47,7 @@ def numbers(text: str, option: str) -> list[int]:
 
 
 def open_catalog(path: Path) -> "Catalog":
-    from neuroncat.catalog.reader import Catalog
+    from neuroncat.catalog.store.reader import Catalog
 
     return Catalog(path)
 
@@ -74,6 +74,6 @@ def show(rows: "Rows", form: Format) -> None:
 
 def say(message: str) -> None:
     """For what is not the result."""
-    from neuroncat.catalog.rows import printable
+    from neuroncat.catalog.store.rows import printable
 
     print(printable(message), file=sys.stderr)

@@ -9,9 +9,9 @@ from markupsafe import Markup
 from neuroncat.app.pages.parts import link, number, percent, tag
 from neuroncat.app.pages.view import View
 from neuroncat.app.thumbnails import thumbnail
-from neuroncat.catalog.arithmetic import find_operator
 from neuroncat.catalog.browse import grids_of, neurons_in
-from neuroncat.catalog.rows import Row
+from neuroncat.catalog.store.rows import Row
+from neuroncat.catalog.tasks.arithmetic import find_operator
 
 
 def label_words(row: Row) -> str:

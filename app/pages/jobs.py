@@ -13,8 +13,8 @@ import streamlit as st
 from neuroncat.app.pages import parts
 from neuroncat.app.pages.view import View
 from neuroncat.catalog.errors import NeuroncatError, first_line
-from neuroncat.catalog.reader import Catalog
-from neuroncat.catalog.runs import Run
+from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.runs import Run
 
 Work = Callable[[Any, Any, Any], Any]  # of the module `neuroncat.ingest`, a Subject and a Progress
 KEPT = 8

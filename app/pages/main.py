@@ -9,37 +9,37 @@ from shlex import quote
 import streamlit as st
 
 from neuroncat.app.pages import (
-    bags,
-    heads,
-    heuristics,
-    neuron,
-    neurons,
-    overview,
+    bag_page,
+    gallery_page,
+    head_page,
+    heuristic_page,
+    neuron_page,
+    overview_page,
     parts,
-    prompt,
-    sql,
-    studies,
+    prompt_page,
+    sql_page,
+    study_page,
 )
 from neuroncat.app.pages.terms import TERMS
 from neuroncat.app.pages.view import View
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.memo import remembered, stamp
-from neuroncat.catalog.paths import DEFAULT_PATH
-from neuroncat.catalog.reader import Catalog
-from neuroncat.catalog.runs import Run
-from neuroncat.catalog.studies import list_studies
+from neuroncat.catalog.store.paths import DEFAULT_PATH
+from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.studies.results import list_studies
 
 # Each page's title, Material icon and function. Its address is its title in lower case.
 PAGES: list[tuple[str, str, Callable[[View], None]]] = [
-    ("Overview", "home", overview.show),
-    ("Neurons", "grid_view", neurons.show),
-    ("Neuron", "center_focus_strong", neuron.show),
-    ("Heuristics", "rule", heuristics.show),
-    ("Prompt", "calculate", prompt.show),
-    ("Heads", "visibility", heads.show),
-    ("Bags", "shopping_bag", bags.show),
-    ("Studies", "science", studies.show),
-    ("SQL", "terminal", sql.show),
+    ("Overview", "home", overview_page.show),
+    ("Neurons", "grid_view", gallery_page.show),
+    ("Neuron", "center_focus_strong", neuron_page.show),
+    ("Heuristics", "rule", heuristic_page.show),
+    ("Prompt", "calculate", prompt_page.show),
+    ("Heads", "visibility", head_page.show),
+    ("Bags", "shopping_bag", bag_page.show),
+    ("Studies", "science", study_page.show),
+    ("SQL", "terminal", sql_page.show),
 ]
 HERE = Path(__file__).parent
 WATCH_SECONDS = 2
@@ -54,7 +54,7 @@ def main(path: str, read_only: bool) -> None:
             title=title,
             icon=f":material/{icon}:",
             url_path=title.lower(),
-            default=show is overview.show,
+            default=show is overview_page.show,
         )
         for title, icon, show in PAGES
     ]
@@ -80,7 +80,7 @@ def frame(show: Callable[[View], None], catalog: Catalog, read_only: bool) -> No
         if runs:
             show(View(catalog, *choose(catalog, runs), read_only))
         elif catalog.path.exists() and list_studies(catalog):
-            studies.stored(catalog, None)
+            study_page.stored(catalog, None)
             parts.note("This catalog holds only results on pairs files. The other pages need a run.")
         else:
             welcome(catalog)

@@ -10,7 +10,7 @@ from markupsafe import Markup, escape
 
 from neuroncat.app import plots
 from neuroncat.app.pages.terms import TERMS
-from neuroncat.catalog.rows import Rows, printable
+from neuroncat.catalog.store.rows import Rows, printable
 
 
 def tag(name: str, *children: object, kind: str = "", **attributes: object) -> Markup:

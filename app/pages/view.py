@@ -10,8 +10,8 @@ from urllib.parse import urlencode
 import streamlit as st
 
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.reader import Catalog
-from neuroncat.catalog.runs import Run
+from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.runs import Run
 
 T = TypeVar("T")
 

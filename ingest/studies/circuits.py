@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from neuroncat.catalog.rows import Row
-from neuroncat.ingest.interventions import neuron_edits
+from neuroncat.catalog.store.rows import Row
+from neuroncat.ingest.interventions.edits import neuron_edits
 from neuroncat.ingest.studies.estimates import contrast, figure, ratio
 from neuroncat.ingest.studies.items import Items
 from neuroncat.ingest.studies.lab import Findings, Lab, head_names

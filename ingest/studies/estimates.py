@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from neuroncat.catalog.intervals import wilson
-from neuroncat.catalog.rows import Row
+from neuroncat.catalog.store.rows import Row
 
 
 class Estimate(NamedTuple):

@@ -5,8 +5,8 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from neuroncat.catalog.arithmetic import Problems, find_operator
-from neuroncat.ingest.network import Site, UnservedError
+from neuroncat.catalog.tasks.arithmetic import Problems, find_operator
+from neuroncat.ingest.model.network import Site, UnservedError
 from neuroncat.ingest.studies.estimates import figure, mean
 from neuroncat.ingest.studies.items import Items
 from neuroncat.ingest.studies.lab import Findings, Lab

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from neuroncat.catalog.study_plans import Head
+from neuroncat.catalog.studies.plans import Head
 from neuroncat.ingest.studies.estimates import contrast
 from neuroncat.ingest.studies.lab import Findings, Lab, head_names
 from neuroncat.ingest.studies.patching import key_heads

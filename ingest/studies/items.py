@@ -11,10 +11,10 @@ from typing import Any, Self
 import numpy as np
 
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.pairs import Span, TextPair
-from neuroncat.catalog.templates import Template
-from neuroncat.ingest.packing import PAD, Sequences, padded
-from neuroncat.ingest.prompts import GROUPS, Prompts, start_tokens, token_groups
+from neuroncat.catalog.tasks.pairs import Span, TextPair
+from neuroncat.catalog.tasks.templates import Template
+from neuroncat.ingest.model.packing import PAD, Sequences, padded
+from neuroncat.ingest.prompts.tokens import GROUPS, Prompts, start_tokens, token_groups
 
 NO_GROUP = -1
 

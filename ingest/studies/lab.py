@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from neuroncat.catalog.arithmetic import Problems
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.pairs import PairsFile, TextPair
-from neuroncat.catalog.rows import Row
-from neuroncat.catalog.study_plans import Head, Options, Plan
-from neuroncat.ingest.network import Network, UnservedError
+from neuroncat.catalog.store.rows import Row
+from neuroncat.catalog.studies.plans import Head, Options, Plan
+from neuroncat.catalog.tasks.arithmetic import Problems
+from neuroncat.catalog.tasks.pairs import PairsFile, TextPair
+from neuroncat.ingest.interventions.subject import Subject
+from neuroncat.ingest.model.batches import Runner
+from neuroncat.ingest.model.network import Network, UnservedError
 from neuroncat.ingest.progress import Progress
-from neuroncat.ingest.runner import Runner
 from neuroncat.ingest.studies.items import Items, Pairs
 from neuroncat.ingest.studies.trials import Scores, Treatment, treat
-from neuroncat.ingest.subject import Subject
 
 Findings = dict[str, list[Row]]  # a study's rows, by table
 NO_DIFFERENCE = "one answer's tokens begin the other's, so no logit tells them apart"

@@ -5,9 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from neuroncat.catalog.arithmetic import Problems
 from neuroncat.catalog.heuristics import NO_ECHO, Heuristic
-from neuroncat.ingest.network import UnservedError
+from neuroncat.catalog.tasks.arithmetic import Problems
+from neuroncat.ingest.model.network import UnservedError
 from neuroncat.ingest.studies.lab import Lab
 
 

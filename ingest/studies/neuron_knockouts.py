@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from neuroncat.ingest.interventions import neuron_edits
-from neuroncat.ingest.network import UnservedError
-from neuroncat.ingest.prompts import Prompts
+from neuroncat.ingest.interventions.edits import neuron_edits
+from neuroncat.ingest.model.network import UnservedError
+from neuroncat.ingest.prompts.tokens import Prompts
 from neuroncat.ingest.studies.estimates import contrast
 from neuroncat.ingest.studies.items import Items
 from neuroncat.ingest.studies.lab import Findings, Lab

@@ -13,13 +13,13 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from neuroncat.catalog.rows import Row
-from neuroncat.catalog.studies import NO_GAP
-from neuroncat.catalog.study_plans import HEAD_SHARE, Head
-from neuroncat.ingest.network import Kind, Site, UnservedError
-from neuroncat.ingest.runner import Runner
+from neuroncat.catalog.store.rows import Row
+from neuroncat.catalog.studies.plans import HEAD_SHARE, Head
+from neuroncat.catalog.studies.results import NO_GAP
+from neuroncat.ingest.interventions.gradients import gradients
+from neuroncat.ingest.model.batches import Runner
+from neuroncat.ingest.model.network import Kind, Site, UnservedError
 from neuroncat.ingest.studies.estimates import mean, ratio
-from neuroncat.ingest.studies.gradients import gradients
 from neuroncat.ingest.studies.items import NO_GROUP, Pairs
 from neuroncat.ingest.studies.lab import Findings, Lab, head_names
 from neuroncat.ingest.studies.trials import Activations, Scores, Treatment, record, sites, swap, treat

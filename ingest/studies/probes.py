@@ -6,10 +6,10 @@ import numpy as np
 from sklearn.linear_model import Ridge
 from sklearn.preprocessing import StandardScaler
 
-from neuroncat.catalog.rows import Row
-from neuroncat.catalog.studies import OWN_POSITION
-from neuroncat.ingest.network import Site, UnservedError
-from neuroncat.ingest.prompts import Prompts
+from neuroncat.catalog.store.rows import Row
+from neuroncat.catalog.studies.results import OWN_POSITION
+from neuroncat.ingest.model.network import Site, UnservedError
+from neuroncat.ingest.prompts.tokens import Prompts
 from neuroncat.ingest.studies.estimates import figure, mean
 from neuroncat.ingest.studies.items import Items
 from neuroncat.ingest.studies.lab import Findings, Lab

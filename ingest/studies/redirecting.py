@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from neuroncat.ingest.network import Network, UnservedError
+from neuroncat.ingest.model.network import Network, UnservedError
 from neuroncat.ingest.studies.estimates import contrast
 from neuroncat.ingest.studies.head_knockouts import chosen_heads
 from neuroncat.ingest.studies.items import Items

@@ -7,19 +7,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from neuroncat.catalog import file, paths
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.pairs import PairsFile
-from neuroncat.catalog.reader import Catalog, RunName
-from neuroncat.catalog.rows import Row, Rows
-from neuroncat.catalog.runs import Run, identity_of, now
-from neuroncat.catalog.studies import TABLES, Result, is_stored
-from neuroncat.catalog.study_plans import Plan, make_plans
+from neuroncat.catalog.store import file, paths
+from neuroncat.catalog.store.reader import Catalog, RunName
+from neuroncat.catalog.store.rows import Row, Rows
+from neuroncat.catalog.store.runs import Run, identity_of, now
+from neuroncat.catalog.studies.plans import Plan, make_plans
+from neuroncat.catalog.studies.results import TABLES, Result, is_stored
+from neuroncat.catalog.tasks.pairs import PairsFile
 from neuroncat.catalog.writer import write_experiment
-from neuroncat.ingest.models import Source, find_model, model_of
-from neuroncat.ingest.network import UnservedError
+from neuroncat.ingest.interventions.subject import Subject
+from neuroncat.ingest.model.batches import Runner
+from neuroncat.ingest.model.loading import Source, find_model, model_of
+from neuroncat.ingest.model.network import UnservedError
 from neuroncat.ingest.progress import CONSOLE, Progress
-from neuroncat.ingest.runner import Runner
 from neuroncat.ingest.studies import (
     circuits,
     failures,
@@ -31,7 +32,6 @@ from neuroncat.ingest.studies import (
     sources,
 )
 from neuroncat.ingest.studies.lab import Findings, Lab, halves_of
-from neuroncat.ingest.subject import Subject
 
 METHODS: dict[str, Callable[[Lab], Findings]] = {
     "patching": patching.activation_patching,

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from neuroncat.catalog.rows import Row
-from neuroncat.ingest.network import Site, UnservedError
-from neuroncat.ingest.readout import Writer
-from neuroncat.ingest.runner import Runner
+from neuroncat.catalog.store.rows import Row
+from neuroncat.ingest.model.batches import Runner
+from neuroncat.ingest.model.network import Site, UnservedError
+from neuroncat.ingest.model.readout import Writer
 from neuroncat.ingest.studies.estimates import Estimate, figure, mean, ratio
 from neuroncat.ingest.studies.items import Items
 from neuroncat.ingest.studies.lab import Findings, Lab, every_head

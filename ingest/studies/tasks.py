@@ -6,14 +6,14 @@ from typing import Self
 
 import numpy as np
 
-from neuroncat.catalog.arithmetic import OPERATORS, Operator, Problems, find_operator
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.templates import BUILT_IN, Template
-from neuroncat.ingest.packing import PAD
-from neuroncat.ingest.prompts import tokenize
+from neuroncat.catalog.tasks.arithmetic import OPERATORS, Operator, Problems, find_operator
+from neuroncat.catalog.tasks.templates import BUILT_IN, Template
+from neuroncat.ingest.model.packing import PAD
+from neuroncat.ingest.prompts.template_choice import make_template
+from neuroncat.ingest.prompts.tokens import tokenize
 from neuroncat.ingest.studies.items import Items, Pairs
 from neuroncat.ingest.studies.lab import Lab
-from neuroncat.ingest.wording import make_template
 
 NOUNS = {"add": "sum", "sub": "difference", "mul": "product", "div": "quotient"}
 WORD_OPERANDS = (0, 49)

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroncat.ingest.answers import not_finite
-from neuroncat.ingest.interventions import Edit, intervene
-from neuroncat.ingest.network import Kind, Network, Site, UnservedError
+from neuroncat.ingest.interventions.edits import Edit, intervene
+from neuroncat.ingest.model.batches import Runner
+from neuroncat.ingest.model.network import Kind, Network, Site, UnservedError
 from neuroncat.ingest.progress import Advance
-from neuroncat.ingest.prompts import starts_with_digit
-from neuroncat.ingest.runner import Runner
+from neuroncat.ingest.prompts.scoring import not_finite
+from neuroncat.ingest.prompts.tokens import starts_with_digit
 from neuroncat.ingest.studies.items import NO_GROUP, Items
 
 Activations = dict[Site, Tensor]  # [spots, width] each

@@ -18,8 +18,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from neuroncat import Catalog
-from neuroncat.catalog import ablations, compose
-from neuroncat.catalog.bags import load_bag, save_bag
+from neuroncat.catalog import compose
+from neuroncat.catalog.bags import designs, load_bag, save_bag
 from neuroncat.catalog.export import export
 from neuroncat.catalog.merge import merge
 
@@ -118,7 +118,7 @@ def test_filter_open_a_neuron_build_a_bag_and_download_it(browser, catalog):
 
         tab.get_by_role("button", name="Ablate").click()
         expect(tab.get_by_text("Accuracy after ablation")).to_be_visible(timeout=180_000)
-        assert len(ablations.list_ablations(catalog, "ranges é")) == 1
+        assert len(designs.list_ablations(catalog, "ranges é")) == 1
 
 
 def test_a_run_appears_while_the_app_is_open_and_clicks_lead_on(browser, shared_catalog, tmp_path):

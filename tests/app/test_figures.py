@@ -8,8 +8,8 @@ from PIL import Image
 from neuroncat.app import figures, plots
 from neuroncat.app.thumbnails import thumbnail
 from neuroncat.catalog import survey
-from neuroncat.catalog.grids import Grid
 from neuroncat.catalog.portrait import portrait
+from neuroncat.catalog.store.grids import Grid
 
 
 def test_a_grid_downloads_the_activations_that_sql_gives(shared_catalog):

@@ -8,7 +8,7 @@ from html import unescape
 import pytest
 from streamlit.testing.v1 import AppTest
 
-from neuroncat.app.pages import main, sql
+from neuroncat.app.pages import main, sql_page
 from neuroncat.catalog import compose
 from neuroncat.catalog.bags import bag_names, load_bag, save_bag
 from neuroncat.ingest import ingest
@@ -145,7 +145,7 @@ def test_the_console_runs_a_query_only_when_asked(shared_catalog):
     assert labelled(page.button, "Run").click().run().dataframe[0].value["n"].tolist() == [400]
     page.text_area[0].set_value("DELETE FROM runs")
     assert len(errors(labelled(page.button, "Run").click().run())) == 1 and not page.dataframe
-    assert all(shared_catalog.sql(example).columns for example in sql.EXAMPLES.values())
+    assert all(shared_catalog.sql(example).columns for example in sql_page.EXAMPLES.values())
 
 
 def test_the_command_refuses_another_file_and_a_taken_port(command, catalog, tmp_path):

@@ -9,9 +9,9 @@ from neuroncat.ingest.studies import study
 
 def script(path):
     from neuroncat import Catalog
-    from neuroncat.app.pages import main, studies
+    from neuroncat.app.pages import main, study_page
 
-    main.frame(studies.show, Catalog(path), read_only=False)
+    main.frame(study_page.show, Catalog(path), read_only=False)
 
 
 def visit(catalog, **parameters):

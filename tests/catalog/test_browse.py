@@ -5,11 +5,11 @@ import pytest
 
 from neuroncat import NeuroncatError
 from neuroncat.catalog import browse, compose, survey
-from neuroncat.catalog.arithmetic import parse_problem
 from neuroncat.catalog.bags import bag_names, save_bag
 from neuroncat.catalog.browse import Filter, find_neurons
 from neuroncat.catalog.heuristics import OneOf, Range, Residues
 from neuroncat.catalog.memo import remembered
+from neuroncat.catalog.tasks.arithmetic import parse_problem
 
 
 def covers(term, number):

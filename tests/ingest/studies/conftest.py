@@ -6,8 +6,8 @@ import pytest
 import tiny
 
 from neuroncat import Catalog
-from neuroncat.catalog.pairs import PairsFile
-from neuroncat.catalog.study_plans import make_plans
+from neuroncat.catalog.studies.plans import make_plans
+from neuroncat.catalog.tasks.pairs import PairsFile
 from neuroncat.ingest import Subject, ingest
 from neuroncat.ingest.progress import QUIET
 from neuroncat.ingest.studies.lab import Lab

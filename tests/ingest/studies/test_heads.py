@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 
-from neuroncat.catalog.arithmetic import OPERATORS, Problems
+from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
 from neuroncat.ingest.studies import circuits, head_knockouts, patching, redirecting, sources, tasks
 from neuroncat.ingest.studies.trials import FALL
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from sklearn.linear_model import RidgeClassifier
 
-from neuroncat.catalog.studies import OWN_POSITION
+from neuroncat.catalog.studies.results import OWN_POSITION
 from neuroncat.ingest.studies import circuits, failures, neuron_knockouts, probes
 from neuroncat.ingest.studies.items import Items
 

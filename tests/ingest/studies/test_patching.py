@@ -146,7 +146,7 @@ def test_small_batches_plain_batches_and_few_treatments_at_once_change_nothing(l
     usual, runner = effects(), lab("patching").runner
     monkeypatch.setattr(trials, "HELD_BYTES", 1)
     monkeypatch.setattr(runner, "batch_tokens", 40)
-    monkeypatch.setattr("neuroncat.ingest.runner.ROW_WIDTH", 8)
+    monkeypatch.setattr("neuroncat.ingest.model.batches.ROW_WIDTH", 8)
     np.testing.assert_allclose(effects(), usual, atol=1e-3)
     monkeypatch.setattr(runner, "packed", False)
     np.testing.assert_allclose(effects(), usual, atol=1e-3)

@@ -12,11 +12,11 @@ from neuroncat.app.report import report_html
 from neuroncat.app.study_figures import figures
 from neuroncat.catalog.compare import compare
 from neuroncat.catalog.merge import merge
-from neuroncat.catalog.pairs import COLUMNS
-from neuroncat.catalog.studies import TABLES, list_studies
-from neuroncat.catalog.study_plans import STUDIES
+from neuroncat.catalog.studies.plans import STUDIES
+from neuroncat.catalog.studies.results import TABLES, list_studies
+from neuroncat.catalog.tasks.pairs import COLUMNS
 from neuroncat.catalog.writer import delete_run
-from neuroncat.ingest.models import Source
+from neuroncat.ingest.model.loading import Source
 from neuroncat.ingest.progress import QUIET
 from neuroncat.ingest.studies import study
 

@@ -1,0 +1,181 @@
+"""Commands that compose, list and export bags."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from neuroncat.app.commands.options import (
+    DB,
+    BagName,
+    Db,
+    Device,
+    Format,
+    FormatOption,
+    OtherRun,
+    Overwrite,
+    RunOption,
+    open_catalog,
+    say,
+    show,
+    without_pandas,
+)
+from neuroncat.catalog.errors import NeedsModelError, NeuroncatError
+
+commands = Typer()
+bag = Typer(help="Compose and manage bags: named sets of neurons.", no_args_is_help=True)
+commands.add_typer(bag, name="bag")
+
+Bags = Annotated[str | None, Option(metavar="BAG,BAG")]
+
+
+@bag.command()
+def create(
+    name: BagName,
+    where: Annotated[str | None, Option(metavar="CONDITION", help="On neuron_labels.")] = None,
+    for_: Annotated[
+        str | None, Option("--for", metavar="CONDITION", help="On prompts: neurons that raise their answers.")
+    ] = None,
+    prompt: Annotated[str | None, Option(help="Such as '36 + 59': neurons whose labels hold on it.")] = None,
+    neurons: Annotated[str | None, Option(help="Such as '31:12, 30:7' (layer:neuron).")] = None,
+    union: Bags = None,
+    intersection: Bags = None,
+    difference: Bags = None,
+    place: Annotated[int | None, Option(help="Default: 0 for --for and --neurons, else every place.")] = None,
+    limit: Annotated[
+        int | None, Option(help="Keep the most important. Default: 50 for --for and --prompt.")
+    ] = None,
+    run: RunOption = None,
+    overwrite: Overwrite = False,
+    db: Db = DB,
+) -> None:
+    """Make a bag in one of seven ways, and save it."""
+    from neuroncat.catalog import compose
+    from neuroncat.catalog.bags import load_bag, save_bag
+
+    catalog = open_catalog(db)
+    ways = {"where": where, "for": for_, "prompt": prompt, "neurons": neurons}
+    ways |= {"union": union, "intersection": intersection, "difference": difference}
+    given = [(way, text) for way, text in ways.items() if text is not None]
+    if len(given) != 1:
+        raise NeuroncatError(f"give exactly one of --{', --'.join(ways)}")
+    [(way, text)] = given
+    if choose := {"where": compose.where, "for": compose.for_prompts, "prompt": compose.for_prompt}.get(way):
+        made = choose(catalog, text, run, place, limit)
+    elif way == "neurons":
+        made = compose.of_neurons(catalog, compose.parse_neurons(text, place or 0), run).narrowed(None, limit)
+    else:
+        names = [part.strip() for part in text.split(",")]
+        made = compose.combine(way, [load_bag(catalog, each) for each in names]).narrowed(place, limit)
+    if run is not None and catalog.run(run) != made.run:
+        raise NeuroncatError(f"these bags belong to run {made.run.run}, not to run {run}")
+    saved = save_bag(catalog, name, made, overwrite)
+    say(f"Saved bag {name}: {len(saved):,} neurons of run {saved.run.run}.")
+
+
+@bag.command("import")
+def import_(
+    name: BagName,
+    file: Annotated[Path, Argument(help="An exported JSON bag, or a CSV with the columns layer and neuron.")],
+    place: Annotated[int, Option(help="For a CSV without a place column.")] = 0,
+    run: RunOption = None,
+    overwrite: Overwrite = False,
+    db: Db = DB,
+) -> None:
+    """Read a bag from a file."""
+    from neuroncat.catalog.bags import save_bag
+    from neuroncat.catalog.importing import read_bag
+
+    catalog = open_catalog(db)
+    saved = save_bag(catalog, name, read_bag(catalog, file, run, place), overwrite)
+    say(f"Saved bag {name}: {len(saved):,} neurons of run {saved.run.run}.")
+
+
+@bag.command("list")
+@without_pandas()
+def list_(form: FormatOption = Format.table, db: Db = DB) -> None:
+    """List the bags, and how each was made."""
+    from neuroncat.catalog.bags import list_bags
+
+    show(list_bags(open_catalog(db)), form)
+
+
+@bag.command("show")
+@without_pandas()
+def show_(name: BagName, form: FormatOption = Format.table, db: Db = DB) -> None:
+    """Show a bag's neurons and, in a table, its coverage of the grid."""
+    from neuroncat.catalog.bags import coverage, load_bag, show_bag
+    from neuroncat.catalog.store.rows import printable
+
+    catalog = open_catalog(db)
+    loaded = load_bag(catalog, name)
+    show(show_bag(catalog, loaded), form)
+    if form == Format.table:
+        grid = coverage(catalog, loaded)
+        counts = grid.values[~grid.missing]
+        print(printable(f"Run {loaded.run.run}; made from: {loaded.recipe}"))
+        print(
+            f"Its labels cover {(counts > 0).mean():.0%} of prompts; {counts.min():.0f} to {counts.max():.0f} hold on each."
+        )
+        print(grid.sketch(), end="")
+
+
+@bag.command()
+@without_pandas()
+def delete(name: BagName, db: Db = DB) -> None:
+    """Remove a bag and its results."""
+    from neuroncat.catalog.bags import delete_bag
+
+    delete_bag(open_catalog(db), name)
+    say(f"Deleted bag {name}.")
+
+
+@commands.command()
+def export(
+    name: BagName,
+    form: Annotated[
+        str | None,
+        Option(
+            "--format",
+            help="json, csv, neuronpedia, or a script: transformer-lens, nnsight, hooks.",
+            show_default="json; csv for a .csv file; hooks for .py",
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Default: standard output.")
+    ] = None,
+    experiment: Annotated[
+        bool,
+        Option(
+            "--experiment",
+            help="Add the latest ablation's prompts, controls and accuracy; ablate if there is none.",
+        ),
+    ] = False,
+    run: OtherRun = None,
+    device: Device = None,
+    overwrite: Overwrite = False,
+    db: Db = DB,
+) -> None:
+    """Write a bag for use in other tools."""
+    from neuroncat.catalog.export import export
+    from neuroncat.catalog.store.paths import check_new, write_text
+
+    if output:
+        check_new(output, overwrite)
+    catalog = open_catalog(db)
+    form = (
+        form or {".csv": "csv", ".py": "hooks"}.get(output.suffix.lower() if output else "", "json")
+    ).lower()
+    try:
+        with without_pandas():
+            text = export(catalog, name, form, run, experiment)
+    except NeedsModelError:
+        from neuroncat.ingest import ablate
+
+        ablate(catalog, name, run=run, device=device)
+        text = export(catalog, name, form, run, experiment)
+    if output:
+        write_text(output, text, overwrite)
+    else:
+        sys.stdout.write(text)

@@ -1,0 +1,129 @@
+"""Commands that make, list and query runs."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from neuroncat.app.commands.options import (
+    DB,
+    Db,
+    Device,
+    Format,
+    FormatOption,
+    RunOption,
+    Seed,
+    open_catalog,
+    say,
+    show,
+    without_pandas,
+)
+from neuroncat.catalog.store.runs import DEMO_MODEL
+
+commands = Typer()
+
+
+@commands.command()
+def ingest(
+    model: Annotated[str, Argument(help="A hub name or a folder.")] = DEMO_MODEL,
+    ops: Annotated[str | None, Option(help="Any of add,sub,mul,div.", show_default="add")] = None,
+    operands: Annotated[str | None, Option(help="The range of a and b.", show_default="0-99")] = None,
+    template: Annotated[
+        str | None,
+        Option(
+            help="bare, spaced, few-shot, worded, or text with {a}, {op} and {b}.",
+            show_default="the most accurate",
+        ),
+    ] = None,
+    revision: Annotated[
+        str | None, Option(help="Hub branches, tags or commits, separated by commas.")
+    ] = None,
+    adapter: Annotated[str | None, Option(help="A LoRA adapter: a hub name or a folder.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Wrap each prompt in the model's chat template.")] = False,
+    device: Device = None,
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None,
+    top: Annotated[
+        int | None, Option(help="Neurons a layer whose grids are kept.", show_default="200")
+    ] = None,
+    name: Annotated[str | None, Option(help="The run's name.")] = None,
+    like: Annotated[
+        str | None, Option(metavar="RUN", help="Take prompts, split and grid neurons from a run.")
+    ] = None,
+    seed: Seed = 0,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Spread the runs over a Ray cluster.")] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Redo the run, dropping its bags and results.")
+    ] = False,
+    db: Db = DB,
+) -> None:
+    """Sweep a model over a grid of operands, label its neurons and store the run."""
+    from neuroncat.catalog.summary import summary
+    from neuroncat.ingest import ingest
+
+    runs = ingest(
+        model,
+        db,
+        ops=ops,
+        operands=operands,
+        template=template,
+        revision=revision,
+        adapter=adapter,
+        chat=chat,
+        device=device,
+        dtype=dtype,
+        top=top,
+        name=name,
+        like=like,
+        seed=seed,
+        ray=ray,
+        overwrite=overwrite,
+    )
+    print("\n".join(summary(open_catalog(db), run) for run in runs), end="")
+
+
+@commands.command()
+def sql(
+    query: Annotated[str, Argument(help="One SELECT.")], form: FormatOption = Format.table, db: Db = DB
+) -> None:
+    """Query the catalog. It only reads."""
+    show(open_catalog(db).sql(query), form)
+
+
+@commands.command()
+def runs(form: FormatOption = Format.table, db: Db = DB) -> None:
+    """List the runs."""
+    columns = (
+        "run, model, operator, operand_lo, operand_hi, template_name, prompts, accuracy, false_label_rate"
+    )
+    show(open_catalog(db).sql(f"SELECT {columns} FROM runs ORDER BY created, run"), form)
+
+
+@commands.command()
+@without_pandas()
+def summary(run: RunOption = None, db: Db = DB) -> None:
+    """Show a run's accuracy and its most important labelled neurons."""
+    from neuroncat.catalog.summary import summary
+
+    print(summary(open_catalog(db), run), end="")
+
+
+@commands.command()
+def merge(
+    files: Annotated[list[Path], Argument(help="Other catalogs.")],
+    form: FormatOption = Format.table,
+    db: Db = DB,
+) -> None:
+    """Add other catalogs' runs, bags and results to this one. Safe to repeat."""
+    from neuroncat.catalog.merge import merge
+
+    show(merge(open_catalog(db), *files), form)
+
+
+@commands.command()
+@without_pandas()
+def delete(run: Annotated[str, Argument(help="The run's name.")], db: Db = DB) -> None:
+    """Remove a run, with its bags and results."""
+    from neuroncat.catalog.writer import delete_run
+
+    delete_run(open_catalog(db), run)
+    say(f"Deleted run {run}.")

@@ -1,0 +1,134 @@
+"""Commands that run the published experiments, and that compare runs."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option, Typer
+
+from neuroncat.app.commands.options import (
+    DB,
+    Db,
+    Device,
+    Format,
+    FormatOption,
+    Overwrite,
+    RunOption,
+    Seed,
+    open_catalog,
+    say,
+    show,
+    without_pandas,
+)
+from neuroncat.catalog.store.rows import Rows
+from neuroncat.catalog.studies.plans import SAMPLE, STUDIES, make_plans
+
+commands = Typer()
+REPORT = Path("neuroncat-report.html")
+LISTED = 40
+# \b keeps the lines of a help text as they are.
+_LISTING = "\b\n" + "\n".join(f"{study.name:<19} {study.question}" for study in STUDIES.values())
+
+
+@commands.command(epilog=_LISTING)
+def study(
+    name: Annotated[str, Argument(metavar="NAME", help="One of those below, or all.")],
+    run: RunOption = None,
+    pairs: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="A CSV of prompt, counterfactual, answer and counterfactual_answer."),
+    ] = None,
+    model: Annotated[
+        str | None, Option(help="For the pairs: a hub name or a folder.", show_default="the run's")
+    ] = None,
+    revision: Annotated[str | None, Option(help="Of that model.")] = None,
+    dtype: Annotated[str | None, Option(help="For that model: float32, bfloat16 or float16.")] = None,
+    sample: Annotated[int, Option(help="Pairs or prompts to choose on, and as many to judge on.")] = SAMPLE,
+    top: Annotated[
+        int | None,
+        Option(help="How many components are patched exactly, or key heads or heuristics are taken."),
+    ] = None,
+    heads: Annotated[str | None, Option(help="Such as 9.9,10.0.", show_default="the key heads")] = None,
+    to: Annotated[
+        str | None, Option(help="logits; or queries, keys or values of --heads.", show_default="logits")
+    ] = None,
+    senders: Annotated[str | None, Option(help="heads or mlps.", show_default="heads")] = None,
+    mode: Annotated[
+        str | None, Option(help="Set neurons to zero, or to their mean.", show_default="zero")
+    ] = None,
+    from_layer: Annotated[
+        int | None, Option(help="The first layer of neurons.", show_default="the middle")
+    ] = None,
+    report: Annotated[
+        Path | None,
+        Option(
+            "--report", "-o", metavar="FILE", help="Write an HTML report.", show_default=f"for all, {REPORT}"
+        ),
+    ] = None,
+    seed: Seed = 0,
+    device: Device = None,
+    overwrite: Overwrite = False,
+    form: FormatOption = Format.table,
+    db: Db = DB,
+) -> None:
+    """Run a published experiment on a run or on a pairs file, and store its result."""
+    from neuroncat.catalog.store import paths
+    from neuroncat.catalog.tasks.pairs import PairsFile
+
+    options = {"sample": sample, "seed": seed, "top": top, "heads": heads, "to": to, "senders": senders}
+    options |= {"mode": mode, "from_layer": from_layer}
+    # Mistakes are found before the seconds that torch takes to import.
+    make_plans(name, pairs is not None, **options)
+    if pairs:
+        PairsFile.read(pairs)
+    if report := report or (REPORT if name == "all" else None):
+        paths.check_new(report, overwrite)
+    from neuroncat.ingest.studies import study
+
+    where = {"pairs": pairs, "model": model, "revision": revision, "dtype": dtype, "device": device}
+    results = study(open_catalog(db), name, run, overwrite=overwrite, **where, **options)  # type: ignore[arg-type]
+    if form == Format.table:
+        print("\n".join(result.describe() for result in results), end="")
+    else:
+        for note in dict.fromkeys(note for result in results for note in result.notes):
+            say(note)
+        named = Rows({"study": result.title, **row} for result in results for row in result.rows)
+        show(named if name == "all" else results[0].rows, form)
+    if report:
+        from neuroncat.app.report import report_html
+
+        paths.write_text(report, report_html(results), overwrite)
+        say(f"Wrote {report}.")
+
+
+@commands.command()
+@without_pandas()
+def compare(
+    names: Annotated[
+        list[str], Argument(metavar="RUN RUN...", help="Runs, or pairs files that were studied.")
+    ],
+    what: Annotated[
+        Literal["overlap", "neurons", "timeline"] | None,
+        Option(
+            "--show",
+            help="neurons: which kept their job.",
+            show_default="overlap; for three or more, timeline",
+        ),
+    ] = None,
+    place: Annotated[int | None, Option(help="Only this answer token, counted from the end.")] = None,
+    top: Annotated[int | None, Option(help="Top neurons a layer.", show_default="those with grids")] = None,
+    related: Annotated[bool, Option("--related", help="One model was trained from the other.")] = False,
+    form: FormatOption = Format.table,
+    db: Db = DB,
+) -> None:
+    """Show how far runs share their heads, neurons and heuristics. It needs no model."""
+    from neuroncat.catalog.compare import compare
+    from neuroncat.catalog.studies.results import compact
+
+    found = compare(open_catalog(db), names, what, place, top, related)
+    for note in found.notes:
+        say(note)
+    rows = found.rows
+    if form == Format.table and what == "neurons" and len(rows) > LISTED:
+        say(f"These are the {LISTED} with the largest effects: --format csv gives all {len(rows):,}.")
+        rows = Rows(sorted(rows, key=lambda row: -row["effect_before"])[:LISTED])
+    show(compact(rows) if form == Format.table else rows, form)

@@ -1,0 +1,177 @@
+"""Bags: compose, inspect, download and ablate."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import streamlit as st
+
+from neuroncat.app import figures
+from neuroncat.app.pages import cards, jobs, parts, saving
+from neuroncat.app.pages import view as address
+from neuroncat.app.pages.parts import code, link, number, percent
+from neuroncat.app.pages.view import View
+from neuroncat.catalog import bags, browse, compose
+from neuroncat.catalog.bags import Bag, designs
+from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.export import SUFFIXES, export
+from neuroncat.catalog.store import console
+
+GALLERY = 12
+FORMATS = {"json": "JSON", "csv": "CSV", "neuronpedia": "Neuronpedia", "transformer-lens": "TransformerLens"}
+# Each way to compose from text: its field's label, an example, its function, and the view that typed SQL reads.
+WAYS = {
+    "For some prompts": ("A SQL condition on `prompts`", "result % 10 = 3", compose.for_prompts, "prompts"),
+    "By label": ("A SQL condition on `neuron_labels`", "family = 'modulo'", compose.where, "neuron_labels"),
+    "For one prompt": ("A problem", "36 + 59", compose.for_prompt, None),
+}
+
+
+def show(view: View) -> None:
+    parts.title("Bags", "A bag is a named set of neurons, to ablate here or to take to other tools.")
+    names = bags.bag_names(view.catalog)
+    if not view.read_only:
+        with st.expander("New bag", expanded=not names, icon=":material/add:"):
+            _compose(view, names)
+    if not names:
+        parts.notice("This catalog has no bags yet.")
+        return
+    chooser, _, remover = st.columns([4, 5, 1.4], vertical_alignment="bottom")
+    with view.catalog.session():
+        with chooser:
+            bag = bags.load_bag(view.catalog, address.choice("Bag", "bag", names, names[-1]))
+        view = replace(view, run=bag.run, place=next(iter(bag.neurons)).place)
+        done = designs.list_ablations(view.catalog, bag.name)
+        left, right = st.columns([3, 2], gap="large")
+        with right:
+            parts.chart(
+                figures.coverage(view.catalog, bag),
+                "Coverage of the prompts",
+                cell_link=cards.cell_link(view),
+            )
+        with left:
+            parts.facts(
+                {"Neurons": f"{len(bag):,}", "Heuristics": f"{len(bag.heuristics):,}", "Run": bag.run.run}
+            )
+            parts.note(
+                "Recipe: ", code(bag.recipe), " ", link(view.link("bags", bag=bag.name), "Link to this bag")
+            )
+            _downloads(view, bag, any(row["run"] == bag.run.run for row in done))
+        parts.section("Its neurons", "The most important first, each with the label that brought it in.")
+        first = (address.page_number() - 1) * GALLERY
+        cards.gallery(
+            view, browse.describe_members(view.catalog, bag, list(bag.neurons)[first : first + GALLERY])
+        )
+        address.pager(len(bag), GALLERY)
+        parts.section(
+            "Ablation",
+            "If the bag does its job, removing it hurts the matching prompts more than removing either control does.",
+        )
+        _results(view, done)
+    if not view.read_only:
+        _ablate(view, bag)
+        own = hash(bag.name)  # in the keys, so that a second click cannot delete the bag that is shown next
+        with remover, st.popover("Delete", icon=":material/delete:", width="stretch", key=f"ask-{own}"):
+            if st.button("Delete this bag and its results", key=f"delete-{own}"):
+                bags.delete_bag(view.catalog, bag.name)
+                st.query_params.from_dict({"run": view.run.run})
+                st.rerun()
+
+
+def _compose(view: View, names: list[str]) -> None:
+    catalog, typed = view.catalog, st.session_state
+    way = st.segmented_control(
+        "Way",
+        key="way",
+        options=[*WAYS, "From bags"],
+        default=next(iter(WAYS)),
+        required=True,
+        label_visibility="collapsed",
+    )
+    browsing = link(view.link("neurons"), "filter or tick neurons")
+    parts.note(
+        f"In run {view.run.run}, at place {view.place}. " * (way in WAYS),
+        "You can also ",
+        browsing,
+        " by eye.",
+    )
+
+    def fields() -> None:
+        left, right = st.columns([3, 1.3])
+        if way in WAYS:
+            left.text_input(WAYS[way][0], placeholder=WAYS[way][1], key="text")
+            with right:
+                saving.limit_input("limit")
+        else:
+            left.multiselect("Bags, in order", names, key="sources")
+            right.selectbox("Operation", ["union", "intersection", "difference"], key="operation")
+
+    def make() -> Bag:
+        if way not in WAYS:
+            return compose.combine(
+                typed["operation"], [bags.load_bag(catalog, name) for name in typed["sources"]]
+            )
+        _, example, choose, reads = WAYS[way]
+        if not typed["text"].strip():
+            raise NeuroncatError(f"say which neurons to take, such as `{example}`")
+        if reads:
+            console.try_condition(catalog, typed["text"], reads, view.run.run)
+        return choose(catalog, typed["text"], view.run, view.place, typed["limit"])
+
+    saving.save_form(view, "new", make, fields)
+
+
+def _downloads(view: View, bag: Bag, ablated: bool) -> None:
+    parts.section("Download", "Lists of its neurons, or scripts that ablate it without neuroncat.")
+    experiment = ablated and st.toggle("With the latest ablation's prompts, controls and accuracy")
+    with st.container(horizontal=True, gap="xsmall"):
+        for form, suffix in SUFFIXES.items():
+            parts.download(
+                FORMATS.get(form, form),
+                partial(export, view.catalog, bag, form, experiment=experiment),
+                f"{bag.name[:60]}{'' if suffix == f'.{form}' else '-' + form}{suffix}",
+                disabled=experiment and form in ("csv", "neuronpedia"),
+            )
+
+
+def _results(view: View, done: list[dict[str, Any]]) -> None:
+    if not done:
+        parts.notice("This bag has not been ablated.")
+        return
+    wording = "{created:%Y-%m-%d %H:%M:%S} UTC: set to {mode} in {run}, on {matching}"
+    words = {row["experiment"]: wording.format(**row) for row in done}
+    rows = designs.results(view.catalog, st.selectbox("Result", words, format_func=words.__getitem__))
+    left, right = st.columns(2, gap="large")
+    with left:
+        parts.chart(figures.ablation(rows), "Accuracy after ablation", rows)
+    with right:
+        parts.table(
+            ["Prompts", "Arm", ">Size", ">Before", ">After", ">95% interval", ">Logit change"],
+            (
+                [
+                    *(f"{row['n']:,} {row['prompts']}", row["arm"].replace("_", " "), row["size"]),
+                    *(percent(row["before"]), percent(row["after"]), f"{row['low']:.0%}–{row['high']:.0%}"),
+                    number(row["logit_change"], "+.2f"),
+                ]
+                for row in rows
+            ),
+        )
+
+
+def _ablate(view: View, bag: Bag) -> None:
+    left, middle, right = st.columns([3, 1, 1])
+    own = (
+        "Default: the prompts that it was made for"
+        if bag.target
+        else "Default: where any of its heuristics holds"
+    )
+    on = left.text_input("Matching prompts, as a SQL condition on `prompts`", placeholder=own).strip() or None
+    mode = middle.selectbox("Set neurons to", ["mean", "zero"])
+    sample = right.number_input("Prompts of each kind", 1, 100_000, designs.SAMPLE)
+
+    def work(ingest: Any, subject: Any, progress: Any) -> None:
+        if on:
+            console.try_condition(view.catalog, on, "prompts", bag.run.run)
+        ingest.ablate(view.catalog, bag, on=on, mode=mode, sample=sample, subject=subject, progress=progress)
+
+    jobs.offer(view, "Ablate", ("ablate", bag.name), work)

@@ -1,0 +1,142 @@
+"""Neurons: filter and search, as a gallery of grids or a table."""
+
+from dataclasses import replace
+from functools import partial
+
+import streamlit as st
+
+from neuroncat.app.pages import cards, parts, saving
+from neuroncat.app.pages import view as address
+from neuroncat.app.pages.terms import TERMS
+from neuroncat.app.pages.view import View
+from neuroncat.catalog import browse, compose
+from neuroncat.catalog.bags import Neuron
+from neuroncat.catalog.browse import Filter
+from neuroncat.catalog.memo import remembered
+from neuroncat.catalog.store.rows import Rows
+
+SIZES = {"Gallery": 24, "Table": 200}
+SEARCH = (
+    "`L31 N12` or `L31`: those neurons. `mod 10`: rules with that modulus. `150`: ranges and values that cover it. "
+    "`36 + 59`: rules that hold on it. Anything else: rules with those words."
+)
+
+
+def show(view: View) -> None:
+    parts.title(
+        "Neurons",
+        "A grid is a neuron's activation over a (up) and b (across): red is positive, blue negative.",
+    )
+    wanted = _filter(view)
+    summary, *controls = st.columns([5, 2, 2, 2.2], vertical_alignment="center")
+    with controls[0]:
+        by = {"format_func": "By {}".format, "label_visibility": "collapsed"}
+        order = address.choice("Sort by", "sort", list(browse.ORDERS), **by)
+    with controls[1]:
+        layout = address.segments("Show as", "as", list(SIZES), label_visibility="collapsed", width="stretch")
+    size, selected = SIZES[layout], []
+    first = (address.page_number() - 1) * size
+    with view.catalog.session():
+        rows, total = remembered(browse.find_neurons, view.catalog, wanted, order, size, first)
+        with summary:
+            shown = f"; showing {first + 1:,}–{first + len(rows):,}" if 0 < len(rows) < total else ""
+            parts.note(
+                parts.tag("b", f"{total:,} neuron{'s' * (total != 1)}"), f" at place {view.place}{shown}"
+            )
+        if not rows:
+            parts.notice(
+                "The list ends before this page." if total else "No neuron matches: loosen a filter."
+            )
+        elif layout == "Gallery":
+            cards.gallery(view, rows)
+        else:
+            selected = _table(view, rows, f"table-{hash((wanted, order, first))}")
+    address.pager(total, size)
+    if total and not view.read_only:
+        with controls[2], st.popover("Make a bag", icon=":material/shopping_bag:", width="stretch"):
+            _bag(view, wanted, selected)
+
+
+def heuristic_filter(view: View) -> Filter:
+    """Search, family and variable, in a row."""
+    families, variables = remembered(browse.vocabulary, view.catalog, view.run)
+    left, middle, right = st.columns([5, 3, 3])
+    with left:
+        search = address.text("Search", "search", placeholder="L31 N12, mod 10, 150, 36 + 59", help=SEARCH)
+    with middle:
+        family = address.choices("Family", "family", families, placeholder="Any", help=TERMS["family"])
+    with right:
+        variable = address.choices(
+            "Variable", "variable", variables, placeholder="Any", help=TERMS["variable"]
+        )
+    return Filter(view.run, view.place, families=tuple(family), variables=tuple(variable), search=search)
+
+
+def _filter(view: View) -> Filter:
+    wanted = heuristic_filter(view)
+    columns = st.columns([2.5, 2.5, 3, 3], gap="medium", vertical_alignment="center")
+    with columns[0]:
+        layers = address.span("Layers", "layers", view.run.layers)
+    with columns[1]:
+        strength = address.share("Least strength", "strength", help=TERMS["strength"])
+    with columns[2]:
+        primary = address.switch("Primary labels only", "primary", help=TERMS["primary"])
+    with columns[3]:
+        with_grid = address.switch("Stored grids only", "grids", help=TERMS["top neurons"])
+    if (heuristic := st.query_params.get("heuristic")) is not None:
+        everything = parts.link(view.link("neurons"), "Show all")
+        parts.notice("Only neurons labelled ", parts.code(heuristic), ". ", everything)
+    return replace(
+        wanted, layers=layers, strength=strength, primary=primary, with_grid=with_grid, heuristic=heuristic
+    )
+
+
+def _table(view: View, rows: Rows, key: str) -> list[Neuron]:
+    """Gives the ticked neurons. A click on any cell opens its neuron."""
+    neurons = browse.neurons_in(rows)
+
+    def open_clicked() -> None:
+        for row, _ in st.session_state[key].selection.cells:
+            address.go(view.neuron_link(*neurons[row][1:]))
+
+    share = partial(st.column_config.ProgressColumn, min_value=0, max_value=1, format="%.2f", color="blue")
+    figure = st.column_config.NumberColumn
+    columns = {
+        "layer": figure("Layer"),
+        "neuron": figure("Neuron", format="%d"),
+        "label": st.column_config.TextColumn("Label", help=TERMS["label"], width="large"),
+        "family": st.column_config.TextColumn("Family", help=TERMS["family"]),
+        "strength": share("Strength", help=TERMS["strength"], width=110),
+        "explained": share("Explained", help=TERMS["explained"], width=110),
+        "effect": figure("Effect", help=TERMS["effect"], format="%.4f"),
+        "rank": figure("Rank", help=TERMS["rank"]),
+        "direct_logit": figure("Direct logit", help=TERMS["direct logit"], format="%.3f"),
+    }
+    parts.note(
+        "Click a row to open it, or tick some for a bag. A heading sorts this page; the menu above sorts all."
+    )
+    chosen = st.dataframe(
+        rows.frame().assign(label=[cards.label_words(row) for row in rows])[list(columns)],
+        column_config=columns,
+        hide_index=True,
+        height=560 if len(rows) > 15 else "content",
+        placeholder="–",
+        key=key,
+        on_select=open_clicked,
+        selection_mode=["multi-row", "single-cell"],
+    )
+    return [neurons[row] for row in sorted(chosen.selection.rows)]
+
+
+def _bag(view: View, wanted: Filter, selected: list[Neuron]) -> None:
+    if selected:
+        parts.note(f"From the {len(selected)} ticked neurons.")
+        saving.save_form(view, "ticked", lambda: compose.of_neurons(view.catalog, selected, view.run))
+    else:
+        parts.note("From the matching neurons with the largest effects.")
+        saving.save_form(
+            view,
+            "filtered",
+            lambda: browse.bag_of(view.catalog, wanted, st.session_state["limit"]),
+            lambda: saving.limit_input("limit"),
+        )

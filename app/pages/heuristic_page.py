@@ -1,0 +1,92 @@
+"""Heuristics: each rule with its prompts and its neurons."""
+
+from dataclasses import replace
+
+import streamlit as st
+
+from neuroncat.app import figures
+from neuroncat.app.pages import cards, parts
+from neuroncat.app.pages.gallery_page import heuristic_filter
+from neuroncat.app.pages.terms import TERMS
+from neuroncat.app.pages.view import View
+from neuroncat.catalog import browse, survey
+from neuroncat.catalog.memo import remembered
+from neuroncat.catalog.store.rows import Rows
+
+GALLERY = 12
+
+
+def show(view: View) -> None:
+    parts.title(
+        "Heuristics",
+        "A heuristic is a condition on a, b and the result. Click one to see its prompts and neurons.",
+    )
+    with view.catalog.session():
+        wanted = heuristic_filter(view)
+        if rows := remembered(browse.find_heuristics, view.catalog, wanted):
+            _table(rows, f"rules-{hash(wanted)}")
+            parts.note(f"Heuristics that match at place {view.place}: {len(rows):,}")
+        else:
+            parts.notice("No heuristic matches at this place.")
+        if chosen := st.query_params.get("heuristic", rows[0]["heuristic"] if rows else None):
+            _rule(view, chosen)
+
+
+def _table(rows: Rows, key: str) -> None:
+    def open_clicked() -> None:
+        for row, _ in st.session_state[key].selection.cells:
+            st.query_params["heuristic"] = rows[row]["heuristic"]
+
+    figure = st.column_config.NumberColumn
+    columns = {
+        "description": st.column_config.TextColumn("Heuristic", width="large"),
+        "family": st.column_config.TextColumn("Family", help=TERMS["family"]),
+        "prompts": figure("Prompts", help="How many of the run's prompts match.", format="localized"),
+        "neurons": figure("Neurons", help="How many have it as any of their labels.", format="localized"),
+        "best": figure("Best strength", help=TERMS["strength"], format="%.2f"),
+        "importance": figure(
+            "Importance",
+            help="Over its neurons, the sum of effect × the variance that it adds.",
+            format="%.3f",
+        ),
+    }
+    st.dataframe(
+        rows.frame()[list(columns)],
+        column_config=columns,
+        hide_index=True,
+        height=270,
+        key=key,
+        on_select=open_clicked,
+        selection_mode="single-cell",
+    )
+
+
+def _rule(view: View, heuristic: str) -> None:
+    reach = survey.reach(view.catalog, heuristic, view.run)
+    wanted = browse.Filter(view.run, view.place, heuristic=heuristic)
+    rows, total = remembered(browse.find_neurons, view.catalog, wanted, "strength", GALLERY)
+    drawn, _ = remembered(
+        browse.find_neurons, view.catalog, replace(wanted, with_grid=True), "strength", GALLERY
+    )
+    parts.section(f"When {reach.rule.english}")
+    left, right = st.columns([2, 3], gap="large")
+    with left:
+        parts.chart(figures.heuristic(reach, view.run), "Its prompts", cell_link=cards.cell_link(view))
+    with right:
+        parts.facts(
+            {
+                "Prompts": f"{len(reach.prompts):,} of {view.run.prompts:,}",
+                "Accuracy on them": parts.percent(reach.correct.mean() if len(reach.prompts) else None),
+                f"Neurons at place {view.place}": f"{total:,}",
+            }
+        )
+        st.code(reach.rule.sql, language="sql", wrap_lines=True)
+        some = reach.examples()
+        links = [cards.prompt_link(view, *each) for each in zip(some.a, some.b, some.result, strict=True)]
+        parts.note("A sample of its prompts:")
+        st.html(parts.tag("div", *links, kind="gallery"))
+    everything = parts.link(view.link("neurons", heuristic=heuristic), f"Browse all {total:,}")
+    parts.section(
+        "Its neurons", f"Those {'with a stored grid ' * bool(drawn)}that it describes best. ", everything, "."
+    )
+    cards.gallery(view, drawn or rows)

@@ -1,0 +1,209 @@
+"""Neuron: its grid beside what its labels predict, and all else that the catalog knows of it."""
+
+import streamlit as st
+
+from neuroncat.app import figures
+from neuroncat.app.pages import cards, jobs, parts, saving
+from neuroncat.app.pages import view as address
+from neuroncat.app.pages.parts import code, link, number, percent, term
+from neuroncat.app.pages.view import View
+from neuroncat.catalog import browse, compose, survey
+from neuroncat.catalog.bags import Neuron
+from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.heuristics.families import PLAIN_VARIABLES
+from neuroncat.catalog.memo import remembered
+from neuroncat.catalog.portrait import Portrait, answer_weights, elsewhere, portrait, tokens_written
+from neuroncat.catalog.similar import similar
+
+MODULI = (*range(2, 14), 15, 20, 25, 50, 100)
+
+
+def show(view: View) -> None:
+    heading, finder, keeper = st.columns([7, 2, 2], vertical_alignment="center")
+    with view.catalog.session():
+        with finder:
+            chosen = _chosen(view)
+        of = portrait(view.catalog, chosen.layer, chosen.neuron, view.place, view.run)
+        with heading:
+            words = cards.label_words(of.labels[0]) if of.labels else "No label"
+            parts.title(cards.neuron_name(*chosen[1:]), f"{words}, at ", term("place"), f" {view.place}.")
+        _facts(of)
+        _grids(view, of)
+        _labels(view, of)
+        _profiles(view, of)
+        if of.grid:
+            _extremes(view, of)
+            _similar(view, of)
+        _elsewhere(view, of)
+    if not view.read_only:
+        with keeper, st.popover("Add to a bag", icon=":material/shopping_bag:", width="stretch"):
+            recipe = cards.neuron_name(*chosen[1:])
+            saving.save_form(
+                view, "one", lambda: compose.of_neurons(view.catalog, [chosen], view.run, recipe)
+            )
+
+
+def _chosen(view: View) -> Neuron:
+    default = "0:0"
+    if "neuron" not in st.query_params:
+        for _, layer, neuron in remembered(survey.best_examples, view.catalog, view.place, view.run)[:1]:
+            default = f"{layer}:{neuron}"
+    typed = address.text(
+        "Go to neuron", "neuron", default, icon=":material/search:", label_visibility="collapsed"
+    )
+    first, *others = compose.parse_neurons(typed, view.place)
+    if others:
+        raise NeuroncatError("give one neuron, such as 31:12 or L31 N12")
+    return first
+
+
+def _facts(of: Portrait) -> None:
+    row = of.facts
+    facts = {
+        "Explained": percent(row["explained"]),
+        "Forced token": percent(row["forced_token_explained"]),
+        "Effect": number(row["effect"]),
+        "Rank": f"{row['rank']:,} of {of.run.neurons_per_layer:,}",
+        "Direct logit": number(row["direct_logit"]),
+        "Mean ± s.d.": f"{number(row['mean_activation'])} ± {number(row['std_activation'])}",
+    }
+    parts.facts(facts)
+    if of.labels and of.labels[0]["reads_forced_token"]:
+        parts.notice(
+            "The primary label adds nothing to the ",
+            term("forced token"),
+            ": this neuron may only be reading the token fed just before this place.",
+            kind="warning",
+        )
+
+
+def _grids(view: View, of: Portrait) -> None:
+    left, right = st.columns(2, gap="large")
+    with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
+        centred = address.switch("Subtract the mean", "centred")
+        parts.note("Both grids share one colour scale. " * bool(of.grid), "Click a cell to open its prompt.")
+    with right:
+        parts.chart(
+            figures.predicted(of, centred), "What its labels predict", cell_link=cards.cell_link(view)
+        )
+    with left:
+        if of.grid:
+            parts.chart(
+                figures.activation(of, centred), "Measured activation", cell_link=cards.cell_link(view)
+            )
+        else:
+            _recording(view, of)
+
+
+def _recording(view: View, of: Portrait) -> None:
+    place, layer, neuron = of.neuron
+    parts.notice(
+        "Only the ",
+        term("top neurons"),
+        " have a stored grid. Recording this one takes a sweep of the prompts.",
+    )
+    jobs.offer(
+        view,
+        "Record its grid",
+        ("record", of.neuron),
+        lambda ingest, subject, progress: ingest.record(
+            view.catalog, [of.neuron], view.run, subject=subject, progress=progress
+        ),
+    )
+    st.code(view.command(f"record {layer}:{neuron} --place {place}"), language="bash", wrap_lines=True)
+
+
+def _labels(view: View, of: Portrait) -> None:
+    if not of.labels:
+        parts.notice("No heuristic describes this neuron on held-out prompts, so its prediction is flat.")
+        return
+    parts.table(
+        ["Label", "SQL", "Family", ">Strength", ">Adds", ">Overlap"],
+        (
+            [
+                link(view.link("heuristics", heuristic=label["heuristic"]), cards.label_words(label)),
+                *(code(rule.sql), label["family"]),
+                *(percent(label[key]) for key in ("explained", "added", "overlap")),
+            ]
+            for label, rule in zip(of.labels, of.rules, strict=True)
+        ),
+    )
+
+
+def _profiles(view: View, of: Portrait) -> None:
+    parts.section("What it reads and writes" if of.grid else "What its labels say it reads")
+    for column, variable in zip(st.columns(3, gap="medium"), PLAIN_VARIABLES, strict=True):
+        with column:
+            parts.chart(figures.means(of, variable), f"Mean by {variable}")
+    left, middle, right = st.columns(3, gap="medium")
+    with left:
+        above, (variable, modulus) = st.container(), of.natural_residue
+        with st.container(horizontal=True):
+            variables = list(dict.fromkeys([*PLAIN_VARIABLES, variable]))
+            variable = address.choice("Variable", "of", variables, variable, label_visibility="collapsed")
+            words = {"format_func": "mod {}".format, "label_visibility": "collapsed"}
+            modulus = address.choice("Modulus", "mod", sorted({*MODULI, modulus}), modulus, **words)
+        with above:
+            parts.chart(figures.means(of, variable, modulus), "Mean by residue")
+    if of.grid:
+        with middle:
+            parts.chart(figures.histogram(of), "Histogram")
+    tokens, weights = answer_weights(view.catalog, of)
+    if tokens:
+        with right:
+            parts.chart(figures.answer_weights(tokens, weights), "Weight on each answer")
+
+
+def _extremes(view: View, of: Portrait) -> None:
+    parts.section(
+        "Strongest prompts and tokens",
+        "Tokens are from the whole vocabulary. A weight is what a unit of activation adds to a token's logit, "
+        "before the final norm's scale. A negative activation turns promoted into suppressed.",
+    )
+    columns = st.columns(4, gap="medium")
+    for column, name, sign in zip(columns, ("Highest on", "Lowest on"), (1, -1), strict=False):
+        with column:
+            rows = (
+                [cards.prompt_link(view, row["a"], row["b"], row["result"]), number(row["activation"])]
+                for row in of.strongest(sign)
+            )
+            parts.table([name, ">Activation"], rows)
+    for column, (side, tokens) in zip(columns[2:], tokens_written(view.catalog, of).items(), strict=False):
+        with column:
+            parts.table(
+                [side.title(), ">Weight"], ([code(token), number(weight)] for token, weight in tokens[:8])
+            )
+
+
+def _similar(view: View, of: Portrait) -> None:
+    found = remembered(similar, view.catalog, of.neuron.layer, of.neuron.neuron, view.place, view.run)[:6]
+    if found:
+        parts.section(
+            "Similar neurons",
+            "By the correlation of their grids. A negative one is the same picture inverted.",
+        )
+        likeness = {Neuron(view.place, row["layer"], row["neuron"]): row["correlation"] for row in found}
+        cards.gallery(
+            view,
+            browse.describe(view.catalog, view.run, list(likeness)),
+            lambda row: f"correlation {number(likeness[browse.neurons_in([row])[0]], '+.2f')}",
+        )
+
+
+def _elsewhere(view: View, of: Portrait) -> None:
+    if rows := elsewhere(view.catalog, of):
+        parts.section("In other places and runs")
+        parts.table(
+            ["Run", "Operator", "Place", "Label", ">Strength", ">Effect", ">Rank"],
+            (
+                [
+                    *(row["run"], row["operator"], row["place"]),
+                    link(
+                        view.neuron_link(*of.neuron[1:], run=row["run"], place=row["place"]),
+                        cards.label_words(row),
+                    ),
+                    *(percent(row["strength"]), number(row["effect"]), f"{row['rank']:,}"),
+                ]
+                for row in rows
+            ),
+        )

@@ -1,0 +1,128 @@
+"""Prompt: the heuristics adding up to the model's answer."""
+
+from dataclasses import replace
+from typing import get_args
+
+import streamlit as st
+
+from neuroncat.app import figures
+from neuroncat.app.pages import cards, jobs, parts
+from neuroncat.app.pages import view as address
+from neuroncat.app.pages.parts import code, link, number, tag, term
+from neuroncat.app.pages.view import View
+from neuroncat.catalog import breakdown
+from neuroncat.catalog.errors import NeedsModelError
+from neuroncat.catalog.explain import Explanation, explain
+from neuroncat.catalog.memo import remembered
+from neuroncat.catalog.store.rows import Row
+
+
+def show(view: View) -> None:
+    catalog = view.catalog
+    parts.title("Prompt", "Type a problem or click the grid, and see what added up to the model's answer.")
+    with catalog.session():
+        finder, verdict = st.columns([1, 3], gap="large", vertical_alignment="center")
+        with finder:
+            default = cards.prompt_words(view, *remembered(breakdown.sample_prompt, catalog, view.run))
+            typed = address.text("Problem", "prompt", default, label_visibility="collapsed")
+        if (run := breakdown.run_for(catalog, typed, view.run)) != view.run:
+            st.query_params.update(run=run.run, place="0")
+            st.rerun()
+        try:
+            explanation = remembered(explain, catalog, typed, run)
+        except NeedsModelError as error:
+            parts.failure(error, kind="info")
+            explanation = jobs.offer(
+                view,
+                "Run the model on it",
+                ("explain", typed),
+                lambda ingest, subject, _: ingest.explain(catalog, typed, run, live=True, subject=subject),
+            )
+        if explanation is None:
+            return
+        if view.place >= len(explanation.tokens):
+            parts.notice(f"This answer has no place {view.place}, so place 0 is shown.")
+            view = replace(view, place=0)
+        with verdict:
+            _verdict(view, explanation, typed)
+        _introduce(view, explanation)
+        _sum(view, explanation)
+        _neurons(view, explanation)
+
+
+def _verdict(view: View, explanation: Explanation, typed: str) -> None:
+    problem = explanation.problem
+    tokens = (
+        link(
+            view.link("prompt", prompt=typed, place=token.place),
+            token.right_token,
+            kind="token"
+            + " chosen" * (token.place == view.place)
+            + " missed" * (token.token != token.right_token),
+        )
+        for token in explanation.tokens
+    )
+    said = (
+        "The model is right."
+        if explanation.correct
+        else f"The model is wrong: it says {explanation.answer!r}."
+    )
+    with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
+        equation = cards.prompt_words(view, problem.a[0], problem.b[0]), " = ", *tokens
+        st.html(tag("p", *equation, kind="answer"), width="content")
+        parts.note(
+            tag("b", said), " Click a token of the answer to explain it." * (len(explanation.tokens) > 1)
+        )
+
+
+def _introduce(view: View, explanation: Explanation) -> None:
+    token = breakdown.token_at(explanation, view.place)
+    right = token.token == token.right_token
+    parts.section(
+        tag("span", f"Place {view.place}: the model predicts ", code(token.token)),
+        "Given the right tokens before it, it has a " if token is not explanation.tokens[0] else "It has a ",
+        term("lead"),
+        f" of {number(token.lead, '.2f')} over ",
+        "the average answer token" if right else tag("span", "the right token, ", code(token.right_token)),
+        f". Each neuron{'' if explanation.live else ' with a stored grid'} counts once, under the first of its labels"
+        " that holds here, and only by its direct path to the logits. The remainder is all else",
+        "." if explanation.live else ": the other neurons, the attention heads and the embedding.",
+    )
+
+
+def _sum(view: View, explanation: Explanation) -> None:
+    words = {"format_func": "By {}".format, "label_visibility": "collapsed"}
+    by = address.segments("Group by", "by", get_args(breakdown.Grouping), **words)
+    tallied = breakdown.tally(view.catalog, explanation, view.place, by)
+    wide, narrow = st.columns([3, 2], gap="large")
+    with wide:
+        parts.chart(figures.waterfall(tallied), "How the lead adds up")
+    with narrow:
+        grid = figures.accuracy(view.catalog, view.run, None if explanation.live else explanation.problem)
+        parts.chart(grid, "Pick another prompt", cell_link=cards.cell_link(view))
+    if not explanation.live:
+        votes = breakdown.votes(view.catalog, explanation, tallied)
+        wide, narrow = st.columns([3, 2], gap="large")
+        with wide:
+            parts.chart(figures.votes(tallied, *votes), "What each group votes for")
+        with narrow:
+            parts.chart(figures.vote_totals(tallied, *votes), "Their votes together")
+
+
+def _neurons(view: View, explanation: Explanation) -> None:
+    def cells(row: Row) -> list[object]:
+        at, name = (row["layer"], row["index"]), row["part"]
+        if row["part"] == "neuron":
+            name = link(view.neuron_link(*at), cards.neuron_name(*at))
+        elif row["part"] == "head":
+            name = cards.head_name(*at)
+        labels = (
+            tag("div", text, kind="faint" * text.startswith("["))
+            for text in (row["labels"] or "").split("; ")
+        )
+        amounts = (number(row[key], ".2f") for key in ("activation", "direct_logit", "lead"))
+        return [tag("span", name, kind="whole"), tag("div", *labels), *amounts]
+
+    parts.section("What raised and lowered it most", "A label in brackets does not hold on this prompt.")
+    rows = (cells(row) for row in explanation.rows(view.catalog) if row["place"] == view.place)
+    parts.table(["Part", "Labels", ">Activation", ">Direct logit", ">Lead"], rows)

@@ -1,0 +1,182 @@
+"""Bags: named, saved sets of one run's neurons. `compose.py` makes them."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from neuroncat.catalog.errors import NeuroncatError, check_count
+from neuroncat.catalog.store.grids import Grid
+from neuroncat.catalog.store.literals import listed
+from neuroncat.catalog.store.reader import Catalog, RunName
+from neuroncat.catalog.store.rows import Rows
+from neuroncat.catalog.store.runs import Run, now
+from neuroncat.catalog.tasks.arithmetic import Problems, find_operator
+from neuroncat.catalog.writer import check_name, insert, remove_everywhere
+
+
+class Neuron(NamedTuple):
+    place: int
+    layer: int
+    neuron: int
+
+
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Bag:
+    run: Run
+    neurons: dict[Neuron, tuple[str, ...]]  # the most important first, with the labels that brought each in
+    recipe: str
+    target: str | None = None  # the prompts that it was made for, in words
+    target_pairs: frozenset[Pair] = frozenset()  # and as (a, b): the words may be a stranger's, and never run
+    name: str = ""
+
+    def __len__(self) -> int:
+        return len(self.neurons)
+
+    @property
+    def heuristics(self) -> list[str]:
+        return list(dict.fromkeys(text for texts in self.neurons.values() for text in texts))
+
+    def same_as(self, other: "Bag") -> bool:
+        """In all but name, and in the same order."""
+        return replace(self, name=other.name) == other and list(self.neurons) == list(other.neurons)
+
+    def narrowed(self, place: int | None, limit: int | None) -> "Bag":
+        """Only one place's neurons, or only the first so many."""
+        if limit is not None:
+            check_count(limit, "--limit")
+        kept = [item for item in self.neurons.items() if place in (None, item[0].place)][:limit]
+        return replace(self, neurons=dict(kept), recipe=recipe_of(self.recipe, place, limit), name="")
+
+    def check_fits(self, run: Run) -> None:
+        """A bag applies to any run of a model with its shape: a fine-tune, or another checkpoint."""
+        if run.shape != self.run.shape:
+            raise NeuroncatError(
+                f"bag {self.name!r} is for {self.run.model}, with {self.run.layers} layers of"
+                f" {self.run.neurons_per_layer} neurons; run {run.run} has {run.layers} of {run.neurons_per_layer}"
+            )
+        for place, layer, neuron in self.neurons:
+            Catalog.check_place(run, place)
+            Catalog.check_neuron(run, layer, neuron)
+
+
+def recipe_of(how: str, place: int | None, limit: int | None) -> str:
+    return how + ("" if place is None else f", place {place}") + ("" if limit is None else f", limit {limit}")
+
+
+def save_bag(catalog: Catalog, name: str, bag: Bag, overwrite: bool = False) -> Bag:
+    """With `overwrite`, a bag of this name gives way, and its results with it."""
+    check_name(name, "bag")
+    if "," in name:
+        raise NeuroncatError("a bag's name cannot hold a comma, which separates the bags of a union")
+    if not bag.neurons:
+        raise NeuroncatError(f"bag {name!r} would be empty: no neuron comes from {bag.recipe}")
+    bag = replace(bag, name=name)
+    bag.check_fits(bag.run)
+    neurons = [
+        {**neuron._asdict(), "priority": priority, "heuristics": list(texts)}
+        for priority, (neuron, texts) in enumerate(bag.neurons.items(), start=1)
+    ]
+    with catalog.session(write=True) as connection:
+        if name in bag_names(catalog) and not overwrite:
+            raise NeuroncatError(f"there is a bag named {name!r}: pick another name, or pass --overwrite")
+        remove_everywhere(connection, bag=name)
+        shared = {"bag": name, "run": catalog.run(bag.run.run).run}
+        insert(connection, "bags", [{"recipe": bag.recipe, "target": bag.target, "created": now()}], **shared)
+        insert(connection, "bag_neurons", neurons, **shared)
+        insert(connection, "bag_prompts", [{"a": a, "b": b} for a, b in sorted(bag.target_pairs)], **shared)
+    return bag
+
+
+def load_bag(catalog: Catalog, name: str) -> Bag:
+    with catalog.session():
+        found = catalog.sql("FROM bags WHERE bag = $bag", bag=name)
+        if not found:
+            raise NeuroncatError(
+                f"there is no bag named {name!r}; there are: {', '.join(bag_names(catalog)) or 'none'}"
+            )
+        rows = catalog.sql("FROM bag_neurons WHERE bag = $bag ORDER BY priority", bag=name)
+        pairs = catalog.arrays("SELECT a, b FROM bag_prompts WHERE bag = $bag", bag=name)
+        return Bag(
+            run=catalog.run(found[0]["run"]),
+            neurons={
+                Neuron(row["place"], row["layer"], row["neuron"]): tuple(row["heuristics"]) for row in rows
+            },
+            recipe=found[0]["recipe"],
+            target=found[0]["target"],
+            target_pairs=frozenset(zip(pairs["a"].tolist(), pairs["b"].tolist(), strict=True)),
+            name=name,
+        )
+
+
+def as_bag(catalog: Catalog, bag: str | Bag) -> Bag:
+    return load_bag(catalog, bag) if isinstance(bag, str) else bag
+
+
+def saved_bag(catalog: Catalog, bag: str | Bag) -> Bag:
+    """Results are stored under a bag's name, so a bag given as an object must be the one saved under it."""
+    if isinstance(bag, str):
+        return load_bag(catalog, bag)
+    if bag.name not in bag_names(catalog) or not bag.same_as(load_bag(catalog, bag.name)):
+        raise NeuroncatError("this bag is not saved, or has changed since: save it with `save_bag` first")
+    return bag
+
+
+def delete_bag(catalog: Catalog, name: str | Bag) -> None:
+    """Remove a bag and its results."""
+    with catalog.session(write=True) as connection:
+        remove_everywhere(connection, bag=saved_bag(catalog, name).name)
+
+
+def bag_names(catalog: Catalog) -> list[str]:
+    return [row["bag"] for row in list_bags(catalog)]
+
+
+def list_bags(catalog: Catalog) -> Rows:
+    return catalog.sql(
+        "SELECT bag, run, count(*) AS neurons, recipe FROM bags JOIN bag_neurons USING (bag, run)"
+        " GROUP BY bag, run, recipe, created ORDER BY created, bag"
+    )
+
+
+def neuron_rows(catalog: Catalog, run: Run, neurons: list[Neuron]) -> Rows:
+    """These neurons' rows of `neurons`, in the order given."""
+    return catalog.sql(
+        f"SELECT neurons.* FROM neurons JOIN {listed('place, layer, neuron', neurons)} USING (place, layer, neuron)"
+        " WHERE run = $run ORDER BY position",
+        run=run.run,
+    )
+
+
+def show_bag(catalog: Catalog, bag: str | Bag) -> Rows:
+    bag = as_bag(catalog, bag)
+    shown = ("place", "layer", "neuron", "effect", "explained")
+    rows = zip(neuron_rows(catalog, bag.run, list(bag.neurons)), bag.neurons.values(), strict=True)
+    return Rows({key: row[key] for key in shown} | {"heuristics": "; ".join(texts)} for row, texts in rows)
+
+
+def matches(catalog: Catalog, bag: Bag, problems: Problems) -> np.ndarray:
+    """For each problem, how many of the bag's labels hold on it."""
+    uses = Counter(text for texts in bag.neurons.values() for text in texts)
+    counts = np.zeros(len(problems), dtype=np.int64)
+    for text, heuristic in catalog.heuristics(bag.run, list(uses)).items():
+        counts += uses[text] * heuristic.mask(problems)
+    return counts
+
+
+def coverage(catalog: Catalog, bag: str | Bag) -> Grid:
+    """How many of the bag's labels hold on each prompt."""
+    bag = as_bag(catalog, bag)
+    problems = Problems.grid(find_operator(bag.run.operator), bag.run.operand_lo, bag.run.operand_hi)
+    return Grid.of(bag.run, problems, matches(catalog, bag, problems))
+
+
+def applied_run(catalog: Catalog, bag: Bag, run: RunName) -> Run:
+    """The run whose model, prompts and means a bag is used with: its own, unless another is named."""
+    applied = bag.run if run is None else catalog.run(run)
+    bag.check_fits(applied)
+    return applied

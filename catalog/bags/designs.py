@@ -1,0 +1,194 @@
+"""The design of an ablation (its prompts and its controls), and its stored results. No model is needed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from neuroncat.catalog.bags import Bag, Neuron, applied_run, matches
+from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed
+from neuroncat.catalog.intervals import wilson
+from neuroncat.catalog.store.reader import Catalog, RunName
+from neuroncat.catalog.store.rows import Rows
+from neuroncat.catalog.store.runs import Run, identity_of
+from neuroncat.catalog.tasks.arithmetic import Problems
+
+Mode = Literal["mean", "zero"]
+ARMS = ("bag", "random", "like_effect")
+SAMPLE = 100  # prompts that match, and as many that do not
+SAME_JOB = 0.2  # a label whose prompts correlate this well, either way, with the matching ones is not an "other label"
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    bag: Bag
+    run: Run
+    mode: Mode
+    matching: str
+    seed: int
+    sizes: list[int]
+    arms: dict[str, list[Neuron]]  # a size takes the first so many
+    problems: Problems
+    matches: np.ndarray
+    effect: np.ndarray  # [places, layers, neurons]
+    mean: np.ndarray
+
+    @property
+    def experiment(self) -> str:
+        prompts = [self.problems.a.tolist(), self.problems.b.tolist(), self.matches.tolist()]
+        what = [self.bag.name, self.run.identity, self.mode, self.sizes, self.arms, prompts]
+        return identity_of({"ablation": what})[:12]
+
+
+def design(
+    catalog: Catalog,
+    bag: Bag,
+    on: str | None = None,
+    mode: Mode = "mean",
+    sizes: int | Sequence[int] | None = None,
+    sample: int = SAMPLE,
+    seed: int = 0,
+    run: RunName = None,
+) -> Design:
+    check_seed(seed)
+    check_count(sample, "--sample")
+    if mode not in ("mean", "zero"):
+        raise NeuroncatError(f"unknown mode {mode!r}: choose mean or zero")
+    if not bag.neurons:
+        raise NeuroncatError(f"bag {bag.name!r} is empty")
+    sizes = sorted(set([sizes] if isinstance(sizes, int) else sizes or [len(bag)]))
+    for size in sizes:
+        check_count(size, f"a size for bag {bag.name!r}", most=len(bag))
+    with catalog.session():
+        run = applied_run(catalog, bag, run)
+        problems, usable = catalog.problems(run)
+        words, matching = matching_prompts(catalog, bag, run, problems, on)
+        # A prompt without any of the bag's places would be untouched, and only dilute the result.
+        touched = catalog.matching(f"len(answer_ids) > {min(neuron.place for neuron in bag.neurons)}", run)
+        if on is None and len(bag.target_pairs) == 1:  # a bag for one prompt is tested on it, in either half
+            usable = usable | matching
+        if not (matching & usable & touched).any():
+            raise NeuroncatError(
+                f"no held-out prompt with the bag's places matches {words}: choose some with --on"
+            )
+        random = np.random.default_rng(seed)
+        order = random.permutation(len(problems))
+        chosen = np.concatenate(
+            [order[(side & usable & touched)[order]][:sample] for side in (matching, ~matching)]
+        )
+        effect, mean = (catalog.neuron_values(run, column) for column in ("effect", "mean_activation"))
+        members = list(bag.neurons)[: sizes[-1]]
+        others = _otherwise_labelled(catalog, bag, run, problems, matching)
+    arms = {
+        "bag": members,
+        "random": _random(bag, members, run, random),
+        "like_effect": _like_effect(members, effect, others),
+    }
+    return Design(
+        bag, run, mode, words, seed, sizes, arms, problems.take(chosen), matching[chosen], effect, mean
+    )
+
+
+def results(catalog: Catalog, experiment: str) -> Rows:
+    """Accuracy before and after for each arm and size, with the 95% interval of the accuracy after."""
+    rows = catalog.sql(
+        """
+        SELECT if(matches, 'matching', 'others') AS prompts, count(*) AS n, arm, size,
+            (SELECT avg(effect) FROM ablation_neurons AS own
+             WHERE experiment = $experiment AND own.arm = results.arm AND priority <= size) AS mean_effect,
+            avg(correct_before::INT) AS before, avg(correct::INT) AS after, NULL AS low, NULL AS high,
+            avg(logit_change) AS logit_change
+        FROM ablation_results AS results WHERE experiment = $experiment
+        GROUP BY matches, arm, size ORDER BY matches DESC, size, list_position($arms, arm)
+        """,
+        experiment=experiment,
+        arms=list(ARMS),
+    )
+    for row in rows:
+        row["low"], row["high"] = wilson(round(row["after"] * row["n"]), row["n"])
+    return rows
+
+
+def list_ablations(catalog: Catalog, bag: str, run: str | None = None) -> Rows:
+    """A bag's ablations, the latest first."""
+    return catalog.sql(
+        "FROM ablations WHERE bag = $bag AND run = coalesce($run, run) ORDER BY created DESC",
+        bag=bag,
+        run=run,
+    )
+
+
+def matching_prompts(
+    catalog: Catalog, bag: Bag, run: Run, problems: Problems, on: str | None = None
+) -> tuple[str, np.ndarray]:
+    """Which of a run's problems count as the bag's own, in words and as a mask."""
+    if on is not None:
+        return on, catalog.matching(on, run)
+    if bag.target is None and not bag.heuristics:
+        return "every prompt", np.ones(len(problems), dtype=bool)
+    if bag.target is None:
+        return "any of the bag's heuristics", matches(catalog, bag, problems) > 0
+    # The bag knows its prompts only as pairs of its own grid, and its words are never run.
+    if (run.operator, run.operand_lo, run.operand_hi) != (
+        bag.run.operator,
+        bag.run.operand_lo,
+        bag.run.operand_hi,
+    ):
+        raise NeuroncatError(
+            f"run {run.run} has other prompts than bag {bag.name!r} was made for: choose some with --on"
+        )
+    return bag.target, problems.among(bag.target_pairs)
+
+
+def _otherwise_labelled(
+    catalog: Catalog, bag: Bag, run: Run, problems: Problems, matching: np.ndarray
+) -> np.ndarray:
+    """[places, layers, neurons]: outside the bag, and labelled only with rules that are not the bag's job."""
+    some = np.random.default_rng(0).permutation(len(problems))[:10_000]
+    problems, centred = problems.take(some), (matching[some] - matching[some].mean()).astype(np.float32)
+    excluded = set(bag.heuristics)
+    for text, rule in catalog.heuristics(run).items() if centred.any() else ():
+        mask = rule.mask(problems)
+        if abs(mask @ centred) > SAME_JOB * np.sqrt(mask.sum() * (1 - mask.mean()) * (centred @ centred)):
+            excluded.add(text)
+    found = catalog.arrays(
+        "SELECT place, layer, neuron FROM stored_labels WHERE run = $run GROUP BY ALL"
+        " HAVING NOT bool_or(heuristic IN (SELECT unnest($excluded::VARCHAR[])))",
+        run=run.run,
+        excluded=list(excluded),
+    )
+    others = np.zeros((run.places, *run.shape), dtype=bool)
+    others[tuple(found.values())] = True
+    others[tuple(np.array(list(bag.neurons)).T)] = False
+    return others
+
+
+def _random(bag: Bag, members: list[Neuron], run: Run, random: np.random.Generator) -> list[Neuron]:
+    """For each member, another neuron of its layer and place. The list ends if a layer has no more."""
+    spare = {
+        at: (index for index in random.permutation(run.neurons_per_layer).tolist())
+        for at in dict.fromkeys(member[:2] for member in members)
+    }
+    drawn = []
+    for place, layer, _ in members:
+        index = next(
+            (index for index in spare[place, layer] if (place, layer, index) not in bag.neurons), None
+        )
+        if index is None:
+            break
+        drawn.append(Neuron(place, layer, index))
+    return drawn
+
+
+def _like_effect(members: list[Neuron], effect: np.ndarray, allowed: np.ndarray) -> list[Neuron]:
+    """For each member, the allowed neuron of its place that is nearest in effect, while there is one."""
+    spare = np.where(allowed, effect, np.inf)
+    drawn = []
+    for member in members:
+        layer, index = divmod(int(np.abs(spare[member.place] - effect[member]).argmin()), effect.shape[2])
+        if spare[member.place, layer, index] == np.inf:
+            break
+        spare[member.place, layer, index] = np.inf
+        drawn.append(Neuron(member.place, layer, index))
+    return drawn

@@ -1,0 +1,170 @@
+"""Comparing runs, and results on pairs files. No model is needed."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from neuroncat.catalog.compare import timeline
+from neuroncat.catalog.compare.alignment import Side, aligned, differences, find_side, neuron_columns
+from neuroncat.catalog.compare.matching import Ground, Labels
+from neuroncat.catalog.compare.overlap import head_overlap, label_overlaps, neuron_overlap
+from neuroncat.catalog.errors import NeuroncatError, check_count
+from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.rows import Row, Rows
+from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.studies.results import NO_GAP
+from neuroncat.catalog.summary import CANNOT_DO_BELOW
+
+EFFECTS = "effect", "held_out_effect"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    rows: Rows
+    notes: list[str]
+
+
+def compare(
+    catalog: Catalog,
+    names: Sequence[str],
+    show: str | None = None,
+    place: int | None = None,
+    top: int | None = None,
+    related: bool = False,
+) -> Comparison:
+    """`show` is "overlap" (of each with the last), "neurons" (of two), or "timeline" (of runs in order).
+
+    By default it is the overlap of two, or the timeline of more. `top` keeps fewer neurons a layer.
+    `related` says that one model was trained from the other, where their neurons no longer show it.
+    """
+    if len(names) < 2:
+        raise NeuroncatError("name at least two runs to compare")
+    if top is not None:
+        check_count(top, "--top")
+    with catalog.session():
+        sides = [find_side(catalog, name) for name in names]
+        runs = [side.run for side in sides if side.run]
+        show = show or ("timeline" if len(runs) == len(sides) > 2 else "overlap")
+        if show not in ("overlap", "neurons", "timeline"):
+            raise NeuroncatError(f"--show is overlap, neurons or timeline, not {show!r}")
+        if show != "overlap" and len(runs) < len(sides):
+            raise NeuroncatError(
+                f"--show {show} needs runs: results on a pairs file have no labelled neurons"
+            )
+        for run in runs:
+            catalog.check_place(run, place or 0)
+        places = [place] if place is not None else range(min((run.places for run in runs), default=0))
+        notes, rows = differences(catalog, runs), list[Row]()
+        for run in runs:
+            verdict = ": it cannot do its task" if run.accuracy < CANNOT_DO_BELOW else ""
+            notes.append(f"{run.run} gets {run.accuracy:.0%} right{verdict}.")
+        if runs:
+            notes.append(
+                "Neurons whose primary label only echoes the forced token are left out of the heuristics."
+            )
+        if show == "overlap":
+            if runs:
+                notes.append(
+                    f"Shares of heuristics and of effect are the first run's, as found in {sides[-1].name}."
+                )
+            for side in sides[:-1]:
+                named = {"run": side.name} if len(sides) > 2 else {}
+                rows += (
+                    named | row for row in _overlap(catalog, side, sides[-1], places, top, related, notes)
+                )
+        elif show == "timeline":
+            rows += (row for at in places for row in timeline.timeline(catalog, runs, at, top))
+            notes.append(f"Each list runs over: {', '.join(run.run for run in runs)}.")
+            notes.append("Even untrained neurons follow some rule, so read `neurons` and `explained` too.")
+        elif len(runs) == 2 and aligned(catalog, runs[0], runs[1], related):
+            rows += _jobs(catalog, runs, places, top, notes)
+        else:
+            raise NeuroncatError(
+                "--show neurons takes two runs of one model or its relatives:"
+                " if one was trained from the other, pass --related"
+            )
+    return Comparison(Rows(rows), list(dict.fromkeys(notes)))
+
+
+def _jobs(
+    catalog: Catalog, runs: list[Run], places: Sequence[int], top: int | None, notes: list[str]
+) -> list[Row]:
+    rows = [row for at in places for row in timeline.jobs(catalog, runs, at, top)]
+    itself = [row for at in places for row in timeline.jobs(catalog, runs[:1] * 2, at, top, swapped=True)]
+    counts = Counter(row["job"] for row in rows)
+    notes.append(", ".join(f"{counts[job]:,} {job}" for job in timeline.JOBS) + ".")
+    if itself:
+        kept, floor = (np.mean([row["job"] == "kept" for row in some]) for some in (rows, itself))
+        notes.append(
+            f"That is {kept:.0%} kept. Between the two halves of {runs[0].run} itself,"
+            f" where every change is noise, {floor:.0%} are."
+        )
+    if counts["unknown"]:
+        notes.append("Unknown: the second run could not have given that neuron that label.")
+    return rows
+
+
+def _overlap(
+    catalog: Catalog,
+    first: Side,
+    second: Side,
+    places: Sequence[int],
+    top: int | None,
+    related: bool,
+    notes: list[str],
+) -> Iterator[Row]:
+    own, other = first.patched_heads(catalog), second.patched_heads(catalog)
+    shared = [study for study in own if study in other and own[study].shape == other[study].shape]
+    if first.run and second.run:
+        runs, related = [first.run, second.run], aligned(catalog, first.run, second.run, related)
+        if not related:
+            notes.append(
+                f"{first.name} and {second.name} seem to be of unrelated models, so only heuristics are compared."
+                " If one was trained from the other, pass --related."
+            )
+            shared = []
+        for place in places:
+            rows = list(_components(catalog, runs, place, top)) if related else []
+            labels = list(_labels(catalog, runs, place, top, related))
+            if not labels:
+                notes.append(f"At place {place}, a run has no labels to compare.")
+            yield from ({"place": place} | row for row in rows + labels)
+    elif not shared:
+        raise NeuroncatError(
+            f"{first.name} and {second.name} can only be compared by their heads:"
+            " run `neuroncat study path-patching` or `patching` on both, with models of one shape"
+        )
+    elif first.weights != second.weights:
+        notes.append("The weights differ: heads correspond only if one model was trained from the other.")
+    for study in shared:
+        made = [side.patching_studies()[study] for side in (first, second)]
+        for side, row in zip((first, second), made, strict=True):
+            query = "SELECT notes FROM studies WHERE experiment = $experiment"
+            if NO_GAP in catalog.sql(query, experiment=row["experiment"])[0]["notes"]:
+                notes.append(
+                    f"The model may not do {side.name}: {study} found no clear gap to its counterfactuals."
+                )
+        samples = " and ".join(str(row["sample"]) for row in made)
+        notes.append(
+            f"Heads by {study} are ranked by the size of gradient estimates, with --sample {samples}."
+        )
+        yield head_overlap(f"heads by {study}", own[study], other[study])
+
+
+def _components(catalog: Catalog, runs: list[Run], place: int, top: int | None) -> Iterator[Row]:
+    query = f"SELECT {', '.join(EFFECTS)} FROM heads WHERE run = $run AND place = $place ORDER BY layer, head"
+    own, other = (np.stack([*catalog.arrays(query, run=run.run, place=place).values()]) for run in runs)
+    yield head_overlap("heads", own, other)
+    own, other = (neuron_columns(catalog, run, place, EFFECTS) for run in runs)
+    yield neuron_overlap(own, other, top or min(run.top for run in runs))
+
+
+def _labels(catalog: Catalog, runs: list[Run], place: int, top: int | None, related: bool) -> Iterator[Row]:
+    ground = Ground.of(catalog, runs, place)
+    own, other = (
+        [Labels.of(catalog, run, place, ground, top, half) for half in (False, True)] for run in runs
+    )
+    if all(labels.texts for labels in own + other):
+        yield from label_overlaps(own, other, ground, related)

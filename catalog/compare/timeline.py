@@ -1,0 +1,97 @@
+"""What training did: which neurons kept their job between two runs, and when each heuristic appears."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+
+from neuroncat.catalog.compare.matching import SAME_RULE, Ground, Labels, alike
+from neuroncat.catalog.heuristics import NO_ECHO
+from neuroncat.catalog.heuristics.families import FAMILIES
+from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.rows import Row
+from neuroncat.catalog.store.runs import Run
+
+JOBS = ("kept", "changed", "lost", "unknown")
+TIMELINE_HEURISTICS = 15
+_LABELS = f"""
+    WITH labelled AS (
+        SELECT run, layer, neuron, own.effect, own.rank, has_grid, heuristic, family, polarity, turn, beyond_forced_token
+        FROM stored_neurons AS own LEFT JOIN neuron_labels USING (run, place, layer, neuron)
+        WHERE place = $place AND run IN ($first, $second)
+    ), primaries AS (
+        FROM labelled WHERE run = $first AND has_grid AND turn = 1 AND rank <= coalesce($top, rank) AND {NO_ECHO}
+    ), swapped AS (
+        SELECT layer, neuron, effect, heuristic, family, polarity
+        FROM (FROM swapped_labels JOIN heuristics USING (run, heuristic) WHERE run = $first AND place = $place)
+        JOIN (SELECT layer, neuron, effect FROM primaries) USING (layer, neuron)
+    )
+    SELECT layer, neuron, was.heuristic AS before, now.heuristic AS after,
+        was.polarity AS polarity_before, now.polarity AS polarity_after,
+        was.effect AS effect_before, now.effect AS effect_after, now.has_grid, was.family
+    FROM {{was}} AS was JOIN labelled AS now USING (layer, neuron) WHERE now.run = $second
+    ORDER BY was.effect DESC, layer, neuron, now.turn
+"""
+
+
+def jobs(
+    catalog: Catalog, runs: Sequence[Run], place: int, top: int | None, swapped: bool = False
+) -> Iterator[Row]:
+    """For each labelled top neuron of the first run: is its primary label among its labels in the second?
+
+    With `swapped`, the primary label is the one that the first run's held-out half would have chosen.
+    """
+    ground, query = Ground.of(catalog, runs, place), _LABELS.format(was="swapped" if swapped else "primaries")
+    found = catalog.sql(query, first=runs[0].run, second=runs[1].run, place=place, top=top)
+
+    def vectors(run: Run, column: str) -> dict[str, np.ndarray]:
+        rules = catalog.heuristics(run, list({row[column] for row in found} - {None}))
+        return dict(zip(rules, ground.vectors(list(rules.values())), strict=True))
+
+    def keeps(row: Row) -> bool:
+        if row["after"] is None:
+            return False
+        sign = row["polarity_before"] * row["polarity_after"]
+        return sign * (before[row["before"]] @ after[row["after"]]) >= SAME_RULE
+
+    before, after = vectors(runs[0], "before"), vectors(runs[1], "after")
+    tried_on_all = {family.name for family in FAMILIES if not family.fine}
+    for (layer, neuron), group in groupby(found, key=lambda row: (row["layer"], row["neuron"])):
+        labels = list(group)
+        row = next(filter(keeps, labels), labels[0])
+        could_keep = before[row["before"]].any() and (row["has_grid"] or row["family"] in tried_on_all)
+        job = "kept" if keeps(row) else "unknown" if not could_keep else "changed" if row["after"] else "lost"
+        shown = {name: value for name, value in row.items() if name not in ("has_grid", "family")}
+        yield {"place": place, "layer": layer, "neuron": neuron, "job": job} | shown
+
+
+def timeline(catalog: Catalog, runs: Sequence[Run], place: int, top: int | None) -> Iterator[Row]:
+    """For the last run's main heuristics: how many top neurons follow each in every run, and the best fit.
+
+    Many neurons have several near-equal rules, and a half's choice among them is luck. So a heuristic must be
+    found by both halves of the last run, and is present in a run if either half finds it.
+    """
+    ground = Ground.of(catalog, runs, place)
+    series = [[Labels.of(catalog, run, place, ground, top, half) for half in (False, True)] for run in runs]
+    final, confirming = series[-1]
+    confirmed = alike(final.vectors, confirming.vectors).sum(1) > 0
+    for rule in final.leading(TIMELINE_HEURISTICS, confirmed):
+        fits = [_following(final.vectors[rule], halves) for halves in series]
+        present = [len(fit) > 0 for fit in fits]
+        yield {
+            "place": place,
+            "heuristic": final.texts[rule],
+            "appears": runs[present.index(True)].run,
+            "stays_from": next(run.run for turn, run in enumerate(runs) if all(present[turn:])),
+            "neurons": [len(fit) for fit in fits],
+            "explained": [round(max(fit.values(), default=0.0), 2) for fit in fits],
+        }
+
+
+def _following(rule: np.ndarray, halves: list[Labels]) -> dict[int, float]:
+    """The neurons that follow the rule, and how well: by the fitting half's label, or else by the other's."""
+    found: dict[int, float] = {}
+    for own in reversed(halves):
+        follows = alike(rule, own.vectors)[own.rule]
+        found |= zip(own.neuron[follows].tolist(), own.explained[follows].tolist(), strict=True)
+    return found

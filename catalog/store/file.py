@@ -1,0 +1,145 @@
+"""Opening the catalog file: its format, its locks, and the sandbox that every statement runs in.
+
+DuckDB lets one writer or many readers hold a file, so connections are brief and wait for their turn.
+
+A catalog may come from a stranger, and can hold SQL: views, and macros that stand in for built-in functions.
+So no connection can reach another file, and the built-in functions and our own views hide the file's.
+"""
+
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import duckdb
+from sqlalchemy import Connection, create_engine
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.pool import NullPool
+
+from neuroncat.catalog.errors import CatalogBusyError, NeuroncatError, first_line
+from neuroncat.catalog.store import paths, schema
+from neuroncat.catalog.store.literals import quoted
+
+FORMAT_VERSION = 1
+PATIENCE_SECONDS = 20.0
+LARGE_BYTES = 400_000_000
+
+# File locks belong to the process, so they cannot keep its threads apart.
+_TURN = threading.RLock()
+_SANDBOX = (
+    "SET search_path = 'system.main,neuroncat.main'; SET enable_external_access = false;"
+    "SET python_enable_replacements = false; SET enable_progress_bar = false; SET lock_configuration = true"
+)
+
+
+@contextmanager
+def connect(path: Path, write: bool = False) -> Iterator[Connection]:
+    """One transaction on an existing catalog. It commits only if the block ends without an error."""
+    if not path.is_file():
+        raise NeuroncatError(f"there is no catalog at {path}: make one with `neuroncat ingest`")
+    if write:
+        with connect(path):  # opening for writing can change a file, so first see that it is ours
+            pass
+    with _TURN, tempfile.TemporaryDirectory(prefix="neuroncat-") as spill:
+        raw = _attach(path, write, spill)
+        try:
+            _check_format(raw, path)
+            for name, body in schema.definitions("VIEW").items():
+                raw.execute(f"CREATE TEMP VIEW {name} {body}")
+            with _engine_connection(raw) as connection:
+                yield connection
+        except (DBAPIError, duckdb.Error) as error:
+            raise _translate(getattr(error, "orig", error), path) from error
+        except RuntimeError as error:
+            if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):  # DuckDB's form of Ctrl-C
+                raise KeyboardInterrupt from None
+            raise
+        finally:
+            raw.close()
+
+
+def driver(connection: Connection) -> duckdb.DuckDBPyConnection:
+    """DuckDB's own connection, for moving columns in bulk."""
+    return connection.info["driver"]
+
+
+def create(path: Path) -> None:
+    """Make an empty catalog unless the path exists. A half-made file never has the catalog's name."""
+    if path.exists():
+        return
+    paths.check_writable(path)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".neuroncat-", dir=path.parent) as folder:
+            draft = Path(folder) / "draft.duckdb"
+            with duckdb.connect(draft) as raw:
+                raw.execute(f"BEGIN; {schema.text()}; COMMIT; CHECKPOINT")
+            try:
+                os.link(draft, path)  # unlike a rename, it never replaces a rival's file
+            except OSError:
+                if not path.exists():  # a file system without links, such as a mounted cloud drive
+                    draft.rename(path)
+    except (OSError, duckdb.Error) as error:
+        raise NeuroncatError(f"cannot create {path}: {first_line(error)}") from error
+
+
+@contextmanager
+def _engine_connection(raw: duckdb.DuckDBPyConnection) -> Iterator[Connection]:
+    from duckdb_sqlalchemy import ConnectionWrapper
+
+    engine = create_engine("duckdb://", creator=lambda: ConnectionWrapper(raw), poolclass=NullPool)
+    with engine.begin() as connection:
+        connection.info["driver"] = raw
+        yield connection
+
+
+def _attach(path: Path, write: bool, spill: str) -> duckdb.DuckDBPyConnection:
+    settings: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    if path.stat().st_size > LARGE_BYTES:
+        # After a write, DuckDB merges row groups that have few rows. That keeps bags compact, but a run's grids
+        # are few rows too: it would copy gigabytes, and leave the file nearly twice as large.
+        settings["max_vacuum_tasks"] = 0
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        raw = duckdb.connect(config={**settings, "temp_directory": spill})
+        try:
+            raw.execute(
+                f"ATTACH {quoted(str(path.resolve()))} AS neuroncat (TYPE duckdb, READ_ONLY {not write})"
+            )
+            raw.execute(_SANDBOX)
+            return raw
+        except duckdb.Error as error:
+            raw.close()
+            if not any(sign in str(error) for sign in ("set lock", "handle conflict", "already open")):
+                raise NeuroncatError(
+                    f"{path} is not a neuroncat catalog, or is damaged: {first_line(error)}"
+                ) from error
+            if time.monotonic() > deadline:
+                raise CatalogBusyError(
+                    f"{path} is held open by another connection, such as a notebook's: close it and try again"
+                ) from error
+            time.sleep(0.05)
+
+
+def _check_format(raw: duckdb.DuckDBPyConnection, path: Path) -> None:
+    views = raw.execute("SELECT lower(view_name) FROM duckdb_views() WHERE NOT internal").fetchall()
+    if posing := [name for (name,) in views if name in schema.definitions("TABLE")]:
+        raise NeuroncatError(f"{path} is not a neuroncat catalog: its table {posing[0]} is a view")
+    try:
+        [(version,)] = raw.execute("SELECT max(version)::INTEGER FROM neuroncat_format").fetchall()
+    except (duckdb.CatalogException, duckdb.BinderException) as error:
+        raise NeuroncatError(f"{path} is a DuckDB file, but not a neuroncat catalog") from error
+    if version != FORMAT_VERSION:
+        raise NeuroncatError(
+            f"{path} has catalog format {version}, and this neuroncat reads format {FORMAT_VERSION}: upgrade it"
+        )
+
+
+def _translate(error: BaseException, path: Path) -> NeuroncatError:
+    if isinstance(error, duckdb.IOException | duckdb.FatalException | duckdb.TransactionException):
+        return NeuroncatError(f"cannot use {path}: {first_line(error)}")
+    # DuckDB follows its message with a suggestion, then a blank line and an excerpt of the query.
+    return NeuroncatError(" ".join(str(error).split("\n\n")[0].split()))

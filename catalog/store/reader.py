@@ -1,0 +1,269 @@
+"""`Catalog`: everything that reads the file goes through here."""
+
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from itertools import groupby
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import duckdb
+import numpy as np
+from sqlalchemy import Connection
+
+from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.heuristics import Heuristic, term_from_row
+from neuroncat.catalog.store import file
+from neuroncat.catalog.store.grids import Grid, GridStack, cell_index, decode
+from neuroncat.catalog.store.literals import listed
+from neuroncat.catalog.store.paths import DEFAULT_PATH
+from neuroncat.catalog.store.rows import Row, Rows
+from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.tasks.arithmetic import Problems, find_operator
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+RunName = str | Run | None  # None is the catalog's only run
+
+
+class Catalog:
+    """A catalog file. It is open only during a call, so an ingest can write to it in between."""
+
+    def __init__(self, path: str | PathLike[str] = DEFAULT_PATH) -> None:
+        self.path = Path(path).expanduser()
+        self._open = threading.local()
+
+    def __repr__(self) -> str:
+        return f"Catalog({str(self.path)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @contextmanager
+    def session(self, write: bool = False) -> Iterator[Connection]:
+        """Make the calls inside the block share one connection and one transaction."""
+        if connection := getattr(self._open, "connection", None):
+            yield connection
+            return
+        with file.connect(self.path, write) as connection:
+            self._open.connection = connection
+            try:
+                yield connection
+            finally:
+                self._open.connection = None
+
+    def sql(self, query: str, /, **parameters: Any) -> Rows:
+        """The rows of one SELECT. `$name` in the query stands for the keyword argument `name`."""
+        with self._selecting(query, parameters) as (connection, query, bound):
+            result = connection.exec_driver_sql(query, bound or None)
+            columns = _distinct(list(result.keys()))
+            return Rows((dict(zip(columns, row, strict=True)) for row in result.fetchall()), columns)
+
+    def frame(self, query: str, /, **parameters: Any) -> "pd.DataFrame":
+        """The same as a pandas DataFrame."""
+        with self._selecting(query, parameters) as (connection, query, bound):
+            return file.driver(connection).execute(query, bound).df()
+
+    def arrays(self, query: str, /, **parameters: Any) -> dict[str, np.ndarray]:
+        """The same as a numpy array for each column."""
+        with self._selecting(query, parameters) as (connection, query, bound):
+            return dict(file.driver(connection).execute(query, bound).fetchnumpy())
+
+    def runs(self) -> list[Run]:
+        columns = ", ".join(f'"{field.name}"' for field in fields(Run))
+        return [Run(**row) for row in self.sql(f"SELECT {columns} FROM runs ORDER BY created, run")]
+
+    def run(self, name: RunName = None, operator: str | None = None) -> Run:
+        """The run with this name. With no name: the only run, or the only one with this operator."""
+        runs = [name] if isinstance(name, Run) else self.runs()
+        name = name.run if isinstance(name, Run) else name
+        if not runs:
+            raise NeuroncatError(f"{self.path} has no runs: add one with `neuroncat ingest`")
+        if name is not None:
+            found = [run for run in runs if run.run == name]
+        else:
+            found = [run for run in runs if operator in (None, run.operator)]
+        if len(found) == 1:
+            if operator not in (None, found[0].operator):
+                raise NeuroncatError(f"run {name} is of {found[0].operator}, not of {operator}")
+            return found[0]
+        choices = ", ".join(run.run for run in found or runs)
+        if found:
+            raise NeuroncatError(f"{self.path} has several runs; pick one with --run: {choices}")
+        wanted = f"named {name!r}" if name is not None else f"with the operator {operator}"
+        raise NeuroncatError(f"{self.path} has no run {wanted}; it has: {choices}")
+
+    def problems(self, run: RunName = None, place: int = 0) -> tuple[Problems, np.ndarray]:
+        """The problems whose answer has this place, ordered by a then b, and which of them are held out."""
+        run = self.run(run)
+        self.check_place(run, place)
+        found = self.arrays(
+            "SELECT a, b, held_out FROM prompts WHERE run = $run AND len(answer_ids) > $place ORDER BY a, b",
+            run=run.run,
+            place=place,
+        )
+        return Problems(find_operator(run.operator), found["a"], found["b"]), found["held_out"]
+
+    def matching(self, condition: str, run: RunName = None) -> np.ndarray:
+        """Which of `problems(run)` meet a SQL condition on `prompts`."""
+        self.check_condition(condition, "prompts", "result % 10 = 3")
+        query = (
+            f"SELECT coalesce(({condition}\n), false) AS holds FROM prompts WHERE run = $run ORDER BY a, b"
+        )
+        found = self.arrays(query, run=(run := self.run(run)).run)["holds"]
+        if len(found) != run.prompts:
+            raise NeuroncatError(f"{condition!r} is not a condition on each prompt by itself")
+        return found
+
+    def check_condition(self, condition: str, view: str, example: str) -> None:
+        """SQL would take a number, such as `layer % 2`, for true."""
+        found = self.sql(f"DESCRIBE SELECT ({condition}\n) FROM {view}")
+        if [row["column_type"] for row in found] != ["BOOLEAN"]:
+            raise NeuroncatError(f"{condition!r} is not a condition on {view}, such as {example!r}")
+
+    def heuristics(self, run: RunName = None, texts: Sequence[str] | None = None) -> dict[str, Heuristic]:
+        """The run's heuristics, or those named, by their text. They are rebuilt from the stored terms."""
+        rows = self.sql(
+            "SELECT * FROM stored_terms WHERE run = $run"
+            " AND ($texts IS NULL OR heuristic IN (SELECT unnest($texts::VARCHAR[]))) ORDER BY heuristic, term",
+            run=self.run(run).run,
+            texts=None if texts is None else list(texts),
+        )
+        by_text = groupby(rows, key=lambda row: row["heuristic"])
+        return {text: Heuristic(tuple(map(term_from_row, terms))) for text, terms in by_text}
+
+    def neuron_values(self, run: Run, column: str, place: int | None = None) -> np.ndarray:
+        """A column of `stored_neurons` as [places, layers, neurons]; at one place, [layers, neurons]."""
+        found = self.arrays(
+            f"SELECT {column} FROM stored_neurons WHERE run = $run AND place = coalesce($place, place)"
+            " ORDER BY place, layer, neuron",
+            run=run.run,
+            place=place,
+        )
+        return found[column].reshape((run.places, *run.shape) if place is None else run.shape)
+
+    def grid(self, layer: int, neuron: int, place: int = 0, run: RunName = None) -> Grid:
+        """A top neuron's activation on every prompt."""
+        with self.session():
+            run = self.run(run)
+            self.check_neuron(run, layer, neuron)
+            stack = self.grids(place, run, [(layer, neuron)])
+        if not len(stack.values):
+            raise NeuroncatError(
+                f"L{layer} N{neuron} has no stored grid at place {place}: "
+                f"add it with `neuroncat record {layer}:{neuron} --place {place}`"
+            )
+        return Grid.of(run, stack.problems, stack.values[0])
+
+    def grids(
+        self, place: int = 0, run: RunName = None, neurons: Sequence[tuple[int, int]] | None = None
+    ) -> GridStack:
+        """All stored grids of a place, or those that these (layer, neuron) have, ordered by layer and neuron."""
+        with self.session():
+            run = self.run(run)
+            return self._stack(run, place, neurons, *self.problems(run, place))
+
+    def grid_stacks(
+        self,
+        place: int = 0,
+        run: RunName = None,
+        cells: int = 2**24,
+        prompts: np.ndarray | slice = slice(None),
+    ) -> Iterator[GridStack]:
+        """All stored grids of a place, a bounded number of cells at a time; with `prompts`, only on those."""
+        run = self.run(run)
+        problems, held_out = self.problems(run, place)
+        query = "SELECT layer, neuron FROM grids WHERE run = $run AND place = $place ORDER BY ALL"
+        neurons = np.column_stack([*self.arrays(query, run=run.run, place=place).values()]).tolist()
+        problems, held_out, step = problems.take(prompts), held_out[prompts], max(1, cells // run.side**2)
+        for first in range(0, len(neurons), step):
+            yield self._stack(run, place, neurons[first : first + step], problems, held_out)
+
+    def _stack(
+        self,
+        run: Run,
+        place: int,
+        neurons: Sequence[tuple[int, int]] | None,
+        problems: Problems,
+        held_out: np.ndarray,
+    ) -> GridStack:
+        among = (
+            "" if neurons is None else f"SEMI JOIN {listed('layer, neuron', neurons)} USING (layer, neuron)"
+        )
+        with self.session():
+            # Finding the rows first spares DuckDB from reading the other neurons' cells. `rowid IN` would not.
+            query = f"SELECT rowid FROM grids {among} WHERE run = $run AND place = $place"
+            rows = self.arrays(query, run=run.run, place=place)["rowid"].tolist()
+            found = self.arrays(
+                f"SELECT * EXCLUDE (run) FROM grids WHERE list_contains({[-1, *rows]}, rowid + 0)"
+            )
+        order = np.lexsort((found["neuron"], found["layer"]))
+        cells = cell_index(problems, run.operand_lo, run.side)
+        codes = np.empty((len(rows), len(problems)), np.uint8)
+        for own, stored in zip(codes, found["cells"][order], strict=True):
+            own[:] = np.frombuffer(stored, np.uint8)[cells]
+        values = decode(codes, found["low"][order], found["step"][order])
+        return GridStack(found["layer"][order], found["neuron"][order], values, problems, held_out)
+
+    def predicted_grid(self, layer: int, neuron: int, place: int = 0, run: RunName = None) -> Grid:
+        """The grid that a neuron's labels predict: flat at its mean if it has none."""
+        with self.session():
+            run = self.run(run)
+            self.check_neuron(run, layer, neuron)
+            problems, _ = self.problems(run, place)
+            labels = self.sql(
+                "SELECT heuristic, coefficient, coalesce(baseline, fitting_mean) AS baseline"
+                " FROM stored_neurons LEFT JOIN stored_labels USING (run, place, layer, neuron)"
+                " WHERE run = $run AND place = $place AND layer = $layer AND neuron = $neuron",
+                run=run.run,
+                place=place,
+                layer=layer,
+                neuron=neuron,
+            )
+            rules = self.heuristics(run, [label["heuristic"] for label in labels])
+        values = np.full(len(problems), labels[0]["baseline"])
+        for label in labels:
+            if label["heuristic"]:
+                values += label["coefficient"] * rules[label["heuristic"]].mask(problems)
+        return Grid.of(run, problems, values)
+
+    @staticmethod
+    def check_place(run: Run, place: int) -> None:
+        if not 0 <= place < run.places:
+            raise NeuroncatError(f"run {run.run} has places 0-{run.places - 1}, not {place}")
+
+    @staticmethod
+    def check_neuron(run: Run, layer: int, neuron: int) -> None:
+        if not (0 <= layer < run.layers and 0 <= neuron < run.neurons_per_layer):
+            raise NeuroncatError(
+                f"L{layer} N{neuron} is out of range: run {run.run} has layers 0-{run.layers - 1}"
+                f" and neurons 0-{run.neurons_per_layer - 1}"
+            )
+
+    @contextmanager
+    def _selecting(self, query: str, parameters: Row) -> Iterator[tuple[Connection, str, Row]]:
+        if query.lower().rstrip("; \n").split() == ["show", "tables"]:  # our views hide the file's copies
+            query = "SELECT DISTINCT name FROM (SHOW TABLES) ORDER BY name"
+        bound = {name: x.tolist() if isinstance(x, np.generic) else x for name, x in parameters.items()}
+        # Even on a read-only connection, COPY can overwrite the catalog: only a SELECT gets through.
+        if switch := re.search(r"\benable_(logging|profiling)\b", query, re.IGNORECASE):
+            raise NeuroncatError(f"the catalog only reads, and {switch[0]} changes a setting")
+        with self.session() as connection:
+            kinds = [statement.type for statement in file.driver(connection).extract_statements(query)]
+            if kinds != [duckdb.StatementType.SELECT]:
+                given = " and ".join(kind.name for kind in kinds) or "nothing"
+                raise NeuroncatError(f"the catalog answers one SELECT at a time, and this is {given}")
+            yield connection, query, bound
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """Column names with repeats numbered, so that no column is lost in a dict."""
+    seen: list[str] = []
+    for name in names:
+        candidates = (name, *(f"{name}_{number}" for number in range(1, len(names) + 1)))
+        seen.append(next(new for new in candidates if new not in seen and (new == name or new not in names)))
+    return seen

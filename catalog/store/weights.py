@@ -1,0 +1,32 @@
+"""Stored output weights, lined up with neurons and prompts."""
+
+import numpy as np
+
+from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.store.literals import listed
+from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.runs import Run
+
+
+def weights_on_answers(catalog: Catalog, run: Run, layer: np.ndarray, neuron: np.ndarray) -> np.ndarray:
+    """[neurons, answer tokens]. A token's column is its `weight_index`."""
+    found = catalog.arrays(
+        "SELECT weights[:(SELECT count(*) FROM tokens WHERE run = $run AND is_answer)] AS weights FROM neuron_outputs"
+        f" JOIN {listed('layer, neuron', np.c_[layer, neuron])} USING (layer, neuron) WHERE run = $run ORDER BY position",
+        run=run.run,
+    )["weights"]
+    if len(found) < len(layer):
+        raise NeuroncatError(
+            f"run {run.run} has no output weights: its neurons have no direct path to the logits"
+        )
+    return np.stack(list(found))
+
+
+def answer_columns(catalog: Catalog, run: Run, place: int) -> np.ndarray:
+    """For each prompt of a place, the column of its right token."""
+    return catalog.arrays(
+        "SELECT weight_index FROM predictions JOIN tokens USING (run)"
+        " WHERE run = $run AND place = $place AND token_id = answer_id ORDER BY a, b",
+        run=run.run,
+        place=place,
+    )["weight_index"]

@@ -1,0 +1,128 @@
+"""Stored studies: finding them, and reading their rows whole or as a short table."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.rows import Row, Rows, printable
+from neuroncat.catalog.studies.plans import STUDIES, Options, Study
+
+TABLES = ("study_results", "patching_effects", "head_sources")
+SHOWN = 12
+NO_GAP = "That is not clearly above zero: the model may not do this task."
+OWN_POSITION = "predicting it"  # the position whose logits give the probed token
+
+
+@dataclass(frozen=True)
+class Result:
+    """A row of `studies`, with the rows that it stored in each table."""
+
+    experiment: str
+    run: str | None
+    study: Study
+    model: str
+    pairs: str | None
+    settings: dict[str, Any]
+    notes: list[str]
+    tables: dict[str, Rows]
+
+    @classmethod
+    def load(cls, catalog: Catalog, experiment: str) -> Self:
+        with catalog.session():
+            found = catalog.sql("FROM studies WHERE experiment = $experiment", experiment=experiment)
+            if not found or found[0]["study"] not in STUDIES:
+                raise NeuroncatError(f"{catalog.path} has no study {experiment!r} that this neuroncat knows")
+            query = "SELECT * EXCLUDE (experiment, run, turn) FROM {} WHERE experiment = $experiment ORDER BY turn"
+            tables = {name: catalog.sql(query.format(name), experiment=experiment) for name in TABLES}
+        [row] = found
+        about = row["run"], STUDIES[row["study"]], row["model"], row["pairs"]
+        return cls(experiment, *about, read_settings(row["settings"]), row["notes"], tables)
+
+    @property
+    def title(self) -> str:
+        """The study as a command, with the options that are not at their defaults."""
+        words = [self.study.name]
+        for name, value in self.settings.items():
+            if value != getattr(Options, name, None):
+                shown = ",".join(f"{layer}.{head}" for layer, head in value) if name == "heads" else value
+                words.append(f"--{name.replace('_', '-')} {shown}")
+        return " ".join(words) + (f" --pairs {self.pairs}" if self.pairs else "")
+
+    @property
+    def rows(self) -> Rows:
+        """Every figure, without the columns that this study leaves empty."""
+        return _trimmed(self.tables["patching_effects"] or self.tables["study_results"])
+
+    @property
+    def digest(self) -> Rows:
+        """The few rows that give the finding."""
+        if effects := self.tables["patching_effects"]:
+            top, drawn = ([row for row in effects if row["arm"] == arm] for arm in ("top", "random"))
+            top, drawn = (sorted(rows, key=lambda row: -abs(row["effect"])) for rows in (top, drawn))
+            kept = sorted(top[:SHOWN], key=lambda row: -row["effect"]) + drawn[:1]
+            shown = ("layer", "head", "position", "arm", "effect", "low", "high", "share")
+            return _trimmed([{name: row[name] for name in shown} for row in kept])
+        rows = self.rows
+        if self.study.name == "probes" and rows:
+            layers = np.linspace(0, max(row["layer"] for row in rows), 9).round()
+            own = (row["condition"] == OWN_POSITION and row["layer"] in layers for row in rows)
+            return Rows(
+                row for row, keep in zip(rows, own, strict=True) if keep or row["layer"] == layers[-1]
+            )
+        return rows
+
+    @property
+    def caption(self) -> str:
+        drawn = ", of which the strongest is shown" if self.tables["patching_effects"] else ""
+        return f"{self.study.question} Control: {self.study.control}{drawn}."
+
+    def describe(self) -> str:
+        lines = map(printable, [f"{self.title}, on {self.run or self.model}", self.caption, *self.notes])
+        return "\n".join(lines) + "\n\n" + (compact(self.digest).to_table() if self.rows else "")
+
+
+def list_studies(catalog: Catalog) -> Rows:
+    """In the order in which they were made."""
+    return catalog.sql("SELECT * EXCLUDE (notes) FROM studies ORDER BY created, experiment")
+
+
+def is_stored(catalog: Catalog, experiment: str) -> bool:
+    return catalog.path.exists() and any(row["experiment"] == experiment for row in list_studies(catalog))
+
+
+def compact(rows: Rows) -> Rows:
+    """For reading: each interval in one cell, and figures to two or three decimals."""
+    ranges = {"low": ("high", "95%"), "control_low": ("control_high", "control 95%")}
+
+    def cells(row: Row) -> Row:
+        shown: Row = {}
+        for name, value in row.items():
+            if name in ranges:
+                high, heading = ranges[name]
+                shown[heading] = None if value is None else f"{value:.2f} to {row[high]:.2f}"
+            elif name == "head" and value is None:
+                shown[name] = "MLP"
+            elif name not in ("high", "control_high"):
+                shown[name] = round(value, 3) + 0.0 if isinstance(value, float) else value
+        return shown
+
+    return Rows(map(cells, rows))
+
+
+def _trimmed(rows: list[Row]) -> Rows:
+    used = [name for name in Rows(rows).columns if any(row[name] is not None for row in rows)]
+    return Rows(({name: row[name] for name in used} for row in rows), used)
+
+
+def read_settings(text: str) -> dict[str, Any]:
+    try:
+        settings = dict(json.loads(text))
+        if settings.get("heads"):
+            settings["heads"] = [(layer, head) for layer, head in settings["heads"]]
+    except (ValueError, TypeError) as error:
+        raise NeuroncatError(f"a study's stored settings are damaged: {text[:80]!r}") from error
+    return settings

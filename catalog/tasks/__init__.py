@@ -1,0 +1,1 @@
+"""What a model is asked: operand grids, prompt templates and pairs files."""

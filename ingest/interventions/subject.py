@@ -1,0 +1,70 @@
+"""A stored run together with its model, ready for interventions."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.store.literals import listed
+from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.tasks.arithmetic import Problems
+from neuroncat.catalog.tasks.templates import Template
+from neuroncat.ingest.model.batches import Runner
+from neuroncat.ingest.model.loading import model_of
+from neuroncat.ingest.model.packing import padded
+from neuroncat.ingest.prompts.tokens import Prompts
+
+
+@dataclass
+class Subject:
+    """Loads the run's model on first use, and refuses one with other weights.
+
+    Pass it as `subject=` to several calls to load once, or to supply a model that is in memory or has moved.
+    """
+
+    catalog: Catalog
+    run: Run
+    model: Any = None
+    tokenizer: Any = None
+    device: str | None = None
+
+    def __post_init__(self) -> None:
+        self.run = self.catalog.run(self.run)
+
+    @classmethod
+    def of(cls, catalog: Catalog, run: Run, given: "Subject | None", device: str | None = None) -> "Subject":
+        if given and given.run.identity != run.identity:
+            raise NeuroncatError(f"the subject is of run {given.run.run}, not of run {run.run}")
+        return given or cls(catalog, run, device=device)
+
+    @contextmanager
+    def running(self) -> Iterator[Runner]:
+        with self._runner.network.borrowed():
+            yield self._runner
+
+    @cached_property
+    def _runner(self) -> Runner:
+        runner = Runner(model_of(self.run, self.model, self.tokenizer, self.device).load())
+        runner.packed = self.run.packed  # checked at ingest, on these weights and prompts
+        return runner
+
+    @property
+    def template(self) -> Template:
+        return Template(self.run.template, self.run.template_name, self.run.chat)
+
+    def prompts(self, problems: Problems) -> Prompts:
+        """Some of the run's problems, with the exact ids that the ingest fed."""
+        rows = self.catalog.arrays(
+            "SELECT token_ids || answer_ids AS ids, len(answer_ids) AS answer FROM prompts"
+            f" JOIN {listed('a, b', np.c_[problems.a, problems.b])} USING (a, b) WHERE run = $run ORDER BY position",
+            run=self.run.run,
+        )
+        lengths = np.array([len(ids) for ids in rows["ids"]])
+        return Prompts(
+            problems, self.template, padded(list(rows["ids"])), lengths, rows["answer"], self.run.checks_stop
+        )

@@ -1,0 +1,1 @@
+"""Fitting labels and periods to activations, with a control. No model is needed here."""

@@ -1,0 +1,53 @@
+"""The control: the same fit on activations that are shuffled across prompts.
+
+One shuffle shows what chance can reach and raises the thresholds above it. A second, independent one
+measures how many labels get through all the same.
+"""
+
+import torch
+from torch import Tensor
+
+from neuroncat.ingest.labels.fitting import Fitter
+from neuroncat.ingest.labels.groups import Sums, neurons_at_once
+
+SHUFFLES = 1000
+LARGE_GRID = 100_000  # prompts; beyond this chance reaches nothing, and the shuffles thin out to a fifth
+CHANCE_QUANTILE = 0.995
+LEAST_PER_HALF = 30
+
+
+def drawn_neurons(prompts: int) -> int:
+    """How many random neurons keep a grid for the control, beside the top ones."""
+    return min(512, max(16, 2**24 // prompts))
+
+
+def can_label(fitter: Fitter) -> bool:
+    return bool(fitter.groups.prompts.min() >= LEAST_PER_HALF)
+
+
+def calibrate(fitter: Fitter, grids: Tensor, seed: int, neurons: Tensor | None = None) -> float:
+    """Set the fitter's chance level from grids [prompts, neurons], or from some; return the false-label rate."""
+    neurons = torch.arange(grids.shape[1], device=grids.device) if neurons is None else neurons
+    varying = neurons[(grids.amax(0) > grids.amin(0))[neurons]]
+    if not len(varying):
+        return 0.0
+    generator = torch.Generator().manual_seed(seed)
+    reached = fitter.fit(_shuffled(fitter, grids, varying, generator), turns=1).first_try
+    fitter.chance = max(0.0, float(reached.nan_to_num(0.0).quantile(CHANCE_QUANTILE)))
+    return float(
+        (fitter.fit(_shuffled(fitter, grids, varying, generator), turns=1).rule >= 0).double().mean()
+    )
+
+
+def _shuffled(fitter: Fitter, grids: Tensor, neurons: Tensor, generator: torch.Generator) -> Sums:
+    prompts, parts = len(grids), []
+    count = int(SHUFFLES * min(1, max(0.2, LARGE_GRID / prompts)))
+    chosen = neurons[torch.randperm(max(count, len(neurons)), generator=generator)[:count] % len(neurons)]
+    for some in chosen.sort().values.split(min(50, neurons_at_once(prompts, grids.device))):
+        # A random order, turned by its own amount for each neuron, is a random order for each.
+        order = torch.randperm(prompts, generator=generator).to(grids.device)
+        turns = torch.randint(prompts, (len(some),), generator=generator).tolist()
+        own = grids.index_select(1, some).T
+        turned = torch.stack([values.roll(turn) for values, turn in zip(own, turns, strict=True)], dim=1)
+        parts.append(fitter.groups.sums(turned.index_select(0, order)))
+    return Sums.cat(parts)

@@ -1,0 +1,76 @@
+"""Choosing how to put the problems to a model."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.tasks.arithmetic import Operator, Problems
+from neuroncat.catalog.tasks.templates import BUILT_IN, Template
+from neuroncat.ingest.interventions.edits import answers_under
+from neuroncat.ingest.model.batches import Runner
+from neuroncat.ingest.progress import Progress
+from neuroncat.ingest.prompts.tokens import Prompts, tokenize
+
+SAMPLE = 320
+FIRST_ROUND = 32
+CLEARLY_BEHIND = 3.0  # standard errors
+
+
+def make_template(text: str, operator: Operator, tokenizer: Any, chat: bool) -> Template:
+    """In a chat, the user's own text is the user's turn; a built-in begins the reply to the question."""
+    template = Template.find(text, operator)
+    if not chat:
+        return template
+    if not tokenizer.chat_template:
+        raise NeuroncatError("this model's tokenizer has no chat template")
+    question = "What is {a} {word} {b}?" if template.name else template.text
+    markup = tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}], tokenize=False, add_generation_prompt=True
+    )
+    return replace(template, text=markup + (template.text if template.name else ""), chat=True)
+
+
+def choose_template(runner: Runner, fitting: Problems, chat: bool, seed: int, progress: Progress) -> Template:
+    """The built-in that is most accurate on a sample; among ties, the shortest.
+
+    A few prompts are enough to drop a hopeless template, but close ones need the whole sample.
+    """
+    tokenizer = runner.network.tokenizer
+    sample = fitting.take(np.random.default_rng(seed).permutation(len(fitting))[:SAMPLE])
+    candidates: dict[Template, Prompts] = {}
+    refusals = []
+    for name in BUILT_IN:
+        template = make_template(name, fitting.operator, tokenizer, chat)
+        try:
+            prompts = tokenize(tokenizer, template, sample)
+            runner.check_context(prompts.sequences())
+            candidates[template] = prompts
+        except NeuroncatError as error:  # a small vocabulary or context may still suit another one
+            refusals.append(error)
+    if not candidates:
+        raise refusals[0]
+    runner.check_packing(max(candidates.values(), key=lambda prompts: prompts.lengths.max()).sequences())
+
+    correct = {template: np.zeros(0, dtype=bool) for template in candidates}
+    racing = list(candidates)
+    with progress.step("Trying templates", len(sample)) as advance:
+        for some in np.split(np.arange(len(sample)), [FIRST_ROUND]):
+            for template in racing if len(some) and len(racing) > 1 else ():
+                answers = answers_under(runner, candidates[template].take(some))
+                correct[template] = np.append(correct[template], answers.correct(tokenizer))
+            racing.sort(key=lambda template: (-correct[template].sum(), candidates[template].lengths.mean()))
+            leader = correct[racing[0]]
+            # A sign test on the prompts where the two differ. If none is ever right, more prompts are a waste.
+            racing = racing[:1] + [
+                template
+                for template in racing[1:]
+                if leader.any()
+                and leader.sum() - correct[template].sum()
+                <= CLEARLY_BEHIND * (leader != correct[template]).sum() ** 0.5
+            ]
+            advance(len(some))
+    tried = ", ".join(f"{template.name} {own.sum()}/{len(own)}" for template, own in correct.items())
+    progress.say(f"Using the {racing[0].name} template (right answers: {tried}).")
+    return racing[0]

@@ -1,0 +1,1 @@
+"""One ingest, step by step. `measure.py` is the outline."""

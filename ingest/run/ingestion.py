@@ -1,0 +1,146 @@
+"""Making one run from a model, unless it has been made already."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.store.runs import Run, identity_of, now
+from neuroncat.catalog.tasks.templates import Template
+from neuroncat.catalog.writer import Tables, free_name
+from neuroncat.ingest.model import devices
+from neuroncat.ingest.model.batches import Runner
+from neuroncat.ingest.model.loading import Source
+from neuroncat.ingest.progress import Progress
+from neuroncat.ingest.prompts.template_choice import choose_template, make_template
+from neuroncat.ingest.prompts.tokens import split, tokenize
+from neuroncat.ingest.run.cost import estimate
+from neuroncat.ingest.run.measure import measure
+from neuroncat.ingest.run.settings import Job
+
+LIBRARIES = ("neuroncat", "torch", "transformers", "transformer-lens", "numpy", "duckdb")
+
+
+@dataclass
+class Ingestion:
+    """Jobs on one model, which is loaded when the first of them needs it."""
+
+    source: Source
+    overwrite: bool
+    progress: Progress
+
+    @cached_property
+    def runner(self) -> Runner:
+        self.progress.say(f"Loading {self.source.name} ({self.source.dtype}, {self.source.device}).")
+        return Runner(self.source.load())
+
+    def make(self, job: Job, known: list[Run], folder: Path) -> tuple[Run, Tables | None]:
+        """A new run and its tables, or one of the known runs if it is the same. `folder` will hold it."""
+        template = given = self.template(job)
+        if done := self.finished(job, template, known):
+            return done, None
+        if not self.overwrite and job.name in {run.run for run in known}:
+            raise NeuroncatError(f"another run is named {job.name!r}: pick another name, or pass --overwrite")
+        typical = template or make_template("bare", job.operator, self.source.tokenizer, job.chat)
+        cost = estimate(self.source, job, typical)
+        cost.check_fits(self.source, folder)
+        self.source.reserved = cost.memory
+        self.progress.say(f"{job.operator.name} on {job.lo}-{job.hi}, {cost}.")
+
+        problems, runner = job.problems(), self.runner
+        held_out = job.like.held_out if job.like else split(problems, job.seed)
+        with runner.network.borrowed(), devices.refusing_when_full():
+            template = template or choose_template(
+                runner, problems.take(~held_out), job.chat, job.seed, self.progress
+            )
+            if done := self.finished(job, template, known):
+                return done, None
+            prompts = tokenize(self.source.tokenizer, template, problems)
+            if not runner.check_packing(prompts.sequences()):
+                self.progress.say("This model reads packed prompts differently, so it gets plain batches.")
+            measured = measure(runner, prompts, held_out, job, self.progress)
+
+        network, source = runner.network, self.source
+        settings: dict[str, Any] = {**self.settings(job), "template": template.text}
+        identity = identity_of(settings)
+        others = {run.run for run in known if run.identity != identity}
+        twin = next((run.run for run in known if run.identity == identity), None)
+        run = Run(
+            **settings,
+            run=job.name or twin or free_name(self.default_name(job), others),
+            identity=identity,
+            model=source.name,
+            revision=source.revision,
+            origin=source.origin,
+            commit=source.commit,
+            adapter=source.adapter.name if source.adapter else None,
+            device=str(network.device),
+            template_name=template.name,
+            template_chosen=given is None,
+            prompts=len(prompts),
+            accuracy=measured.accuracy,
+            false_label_rate=measured.false_label_rate,
+            places=prompts.places,
+            layers=network.layers,
+            neurons_per_layer=network.width,
+            heads_per_layer=network.heads,
+            neuron_module=network.anatomy.neuron_module,
+            packed=runner.packed,
+            checks_stop=prompts.checks_stop,
+            linear_writes=runner.readout.linear,
+            versions=json.dumps({library: _version(library) for library in LIBRARIES}),
+            created=now(),
+        )
+        return run, measured.tables
+
+    def template(self, job: Job) -> Template | None:
+        if job.like:
+            marks = self.source.tokenizer.get_added_vocab()
+            if job.like.run.chat and not any(mark in job.like.run.template for mark in marks):
+                raise NeuroncatError(
+                    f"run {job.like.run.run} has chat markup that {self.source.name} does not know"
+                )
+            return Template(job.like.run.template, job.like.run.template_name, job.like.run.chat)
+        return (
+            None
+            if job.template is None
+            else make_template(job.template, job.operator, self.source.tokenizer, job.chat)
+        )
+
+    def settings(self, job: Job) -> dict[str, Any]:
+        return job.settings() | {"weights": self.source.weights, "dtype": self.source.dtype}
+
+    def finished(self, job: Job, template: Template | None, known: list[Run]) -> Run | None:
+        settings = self.settings(job)
+        for run in known:
+            same_wording = run.template == template.text if template else run.template_chosen
+            if same_wording and all(getattr(run, key) == value for key, value in settings.items()):
+                if not self.overwrite:
+                    self.progress.say(f"Skipped: run {run.run} already has these weights and settings.")
+                    return run
+                if job.name != run.run and job.name in {other.run for other in known}:
+                    raise NeuroncatError(
+                        f"that would replace two runs, {job.name} by its name and {run.run} by its settings:"
+                        " delete one first"
+                    )
+        return None
+
+    def default_name(self, job: Job) -> str:
+        source = self.source
+        parts = [
+            Path(source.name).name,
+            source.adapter and Path(source.adapter.name).name,
+            job.revision,
+            job.operator.name,
+        ]
+        return "-".join(part[:60] for part in parts if part)
+
+
+def _version(library: str) -> str | None:
+    try:
+        return version(library)
+    except PackageNotFoundError:  # on the path, but not installed
+        return None

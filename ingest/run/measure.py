@@ -1,0 +1,127 @@
+"""One run, from a loaded model to its tables: rank, sweep, read outputs, label."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute
+import torch
+from torch import Tensor
+
+from neuroncat.ingest.labels import control
+from neuroncat.ingest.labels.rules import Rulebook
+from neuroncat.ingest.model.batches import Runner
+from neuroncat.ingest.model.devices import return_freed_memory
+from neuroncat.ingest.progress import Progress
+from neuroncat.ingest.prompts.tokens import Prompts
+from neuroncat.ingest.run import tables
+from neuroncat.ingest.run.labelling import PlaceLabeller, groups_at
+from neuroncat.ingest.run.outputs import Outputs, weighted_tokens
+from neuroncat.ingest.run.ranking import attribute
+from neuroncat.ingest.run.settings import Job
+from neuroncat.ingest.run.sweep import PlaceRecord, sweep
+from neuroncat.ingest.run.top_neurons import Encoded
+
+
+@dataclass(frozen=True)
+class Measured:
+    tables: dict[str, pa.Table]
+    accuracy: float
+    false_label_rate: float | None
+
+
+def measure(runner: Runner, prompts: Prompts, held_out: np.ndarray, job: Job, progress: Progress) -> Measured:
+    network, places = runner.network, range(prompts.places)
+    attribution = attribute(runner, prompts, held_out, job.seed, progress)
+    rank = attribution.effect[0].argsort(dim=-1, descending=True, stable=True).argsort(dim=-1) + 1
+    top = _top_neurons(rank, job)
+    book = Rulebook(prompts.problems)
+    return_freed_memory()
+    swept = sweep(
+        runner,
+        prompts,
+        place_records(runner, book, prompts, held_out, attribution.centre, top, job.seed),
+        progress,
+    )
+
+    weighted = weighted_tokens(swept.answers.answer_tokens, swept.answers.predicted[:, :-1])
+    outputs = Outputs.of(runner, top.any(0), weighted, progress)
+    parts: dict[str, list[pa.Table]] = defaultdict(list)
+    summaries = []
+    with progress.step("Fitting labels", 2 * network.layers * len(places)) as advance:
+        for place in places:
+            return_freed_memory()
+            record = swept.records.pop(place)
+            by_neuron = {
+                "direct_logit": record.direct_logit(runner),
+                "effect": attribution.effect[0, place],
+                "held_out_effect": attribution.effect[1, place],
+                "rank": rank[place].int(),
+            }
+            labeller = PlaceLabeller(book, prompts, held_out, place, record, top[place], job.seed)
+            for name, rows in labeller.tables(by_neuron, outputs, advance):
+                parts[name].append(rows)
+            encoded = Encoded.of(labeller.grids)
+            parts["grids"].append(tables.grid_table(encoded, top[place], prompts, place, job.lo, job.hi))
+            parts["similar_neurons"].append(tables.similar_table(encoded, top[place], place, job.seed))
+            parts["predictions"].append(tables.prediction_table(swept, place))
+            summaries.append(
+                {
+                    "place": place,
+                    "prompts": len(record.having),
+                    "accuracy": swept.answers.right_at(place).mean(),
+                    "false_label_rate": labeller.false_label_rate,
+                    "chance": labeller.chance,
+                }
+            )
+
+    correct = swept.answers.correct(network.tokenizer)
+    found = tables.name_heuristics(book, {name: pa.concat_tables(rows) for name, rows in parts.items()}) | {
+        "places": pa.Table.from_pylist(summaries),
+        "prompts": tables.prompt_table(swept.answers, correct, held_out),
+        "tokens": tables.token_table(network, swept, weighted),
+        "heads": tables.head_table(network, attribution),
+        "neuron_outputs": outputs.rows,
+    }
+    return Measured(found, float(correct.mean()), pa.compute.max(found["places"]["false_label_rate"]).as_py())
+
+
+def place_records(
+    runner: Runner,
+    book: Rulebook,
+    prompts: Prompts,
+    held_out: np.ndarray,
+    centre: Tensor,
+    top: Tensor,
+    seed: int,
+) -> dict[int, PlaceRecord]:
+    """Empty records that keep the grids of the top neurons [places, layers, neurons] and of the control's."""
+    network = runner.network
+    drawn = torch.randperm(
+        top[0].numel(), generator=torch.Generator().manual_seed(seed)
+    ) < control.drawn_neurons(len(prompts))
+    kept = top | drawn.view(top[0].shape).to(network.device)
+    return {
+        place: PlaceRecord(
+            prompts,
+            place,
+            groups_at(book, prompts, held_out, place, False, network.device),
+            centre[place],
+            kept[place],
+            network.dtype,
+        )
+        for place in range(prompts.places)
+    }
+
+
+def _top_neurons(rank: Tensor, job: Job) -> Tensor:
+    """[places, layers, neurons]: the largest effects, or the neurons that the run to be like has grids for."""
+    top = rank <= job.top
+    if job.like and job.like.run.shape == rank.shape[1:]:
+        place, layer, neuron = torch.as_tensor(
+            job.like.grid_neurons[:, job.like.grid_neurons[0] < len(top)]
+        ).long()
+        top[: job.like.run.places] = False
+        top[place, layer, neuron] = True
+    return top

@@ -1,0 +1,110 @@
+"""`ingest`: from a model's name to finished runs in a catalog."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from shlex import quote
+from typing import Any
+
+from neuroncat.catalog.errors import CatalogBusyError, NeuroncatError
+from neuroncat.catalog.store import paths
+from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.runs import DEMO_MODEL, Run
+from neuroncat.catalog.writer import Tables, write_run
+from neuroncat.ingest.model.loading import find_model
+from neuroncat.ingest.progress import CONSOLE, Progress
+from neuroncat.ingest.run.ingestion import Ingestion
+from neuroncat.ingest.run.settings import plan
+
+
+def ingest(
+    model: Any = DEMO_MODEL,
+    db: str | Path | Catalog = paths.DEFAULT_PATH,
+    *,
+    ops: str | Sequence[str] | None = None,
+    operands: str | tuple[int, int] | None = None,
+    template: str | None = None,
+    revision: str | Sequence[str] | None = None,
+    tokenizer: Any = None,
+    adapter: str | Path | None = None,
+    chat: bool = False,
+    device: str | None = None,
+    dtype: str | None = None,
+    max_memory: dict[int | str, str] | None = None,
+    top: int | None = None,
+    seed: int = 0,
+    name: str | None = None,
+    like: str | None = None,
+    overwrite: bool = False,
+    ray: str | None = None,
+    progress: Progress = CONSOLE,
+) -> list[Run]:
+    """Sweep a model, label its neurons, and store a run for each revision and operator.
+
+    `model` is a hub name, a folder or a model in memory. By default: addition on 0-99, the most accurate
+    built-in template, and grids for the top 200 neurons of each layer. A finished run is skipped.
+    `ray` is the address of a Ray cluster to spread the runs over.
+    """
+    catalog = Catalog(db)
+    paths.check_writable(catalog.path)
+    jobs = plan(catalog, ops, operands, template, revision, chat, top, seed, name, like)
+    known = stored_runs(catalog)  # a file that is not a catalog fails here, before the model loads
+    find = partial(
+        find_model, model, tokenizer, adapter=adapter, device=device, dtype=dtype, max_memory=max_memory
+    )
+    if ray is not None:
+        from neuroncat.ingest.run.cluster import spread
+
+        runs, refusals = {}, []
+        for job, result in spread(ray, find, jobs, known, overwrite, device, progress):
+            try:
+                runs[job] = _save(catalog, *result, overwrite)
+            except NeuroncatError as error:  # the other runs are still worth collecting
+                progress.say(str(error))
+                refusals.append(error)
+        if refusals:
+            raise NeuroncatError(f"{len(refusals)} runs could not be saved; the first: {refusals[0]}")
+        return [runs[job] for job in jobs]
+
+    # Every revision is found before the first is run, and its weights are let go before the next.
+    sources = {at: find(revision=at) for at in dict.fromkeys(job.revision for job in jobs)}
+    saved = []
+    for at, own in groupby(jobs, key=lambda job: job.revision):
+        ingestion = Ingestion(sources.pop(at), overwrite, progress)
+        saved += [
+            _save(catalog, *ingestion.make(job, stored_runs(catalog), catalog.path.parent), overwrite)
+            for job in own
+        ]
+    return saved
+
+
+def stored_runs(catalog: Catalog) -> list[Run]:
+    return catalog.runs() if catalog.path.exists() else []
+
+
+def _save(catalog: Catalog, run: Run, tables: Tables | None, overwrite: bool) -> Run:
+    """Hours of work are not thrown away because the catalog is busy: they go to a file beside it."""
+    if tables is None:
+        return run
+    path = catalog.path
+    try:
+        return write_run(catalog, run, tables, overwrite)
+    except NeuroncatError as error:
+        stem = re.sub(r"[^\w.-]+", "_", f"{path.stem}.{run.run}")[:100]
+        try:
+            # A full disk would refuse the spare too, but the temporary folder may be on another.
+            folder = (
+                path.parent
+                if isinstance(error, CatalogBusyError)
+                else Path(tempfile.mkdtemp(prefix="neuroncat-"))
+            )
+            spare = folder / f"{stem}.{run.identity[:8]}.duckdb"
+            write_run(Catalog(spare), run, tables, overwrite=True)
+        except (NeuroncatError, OSError):
+            raise error from None
+        raise NeuroncatError(
+            f"{error}. The run is kept: add it with `neuroncat merge {quote(str(spare))} --db {quote(str(path))}`"
+        ) from error
