@@ -3,7 +3,7 @@
 -- last. A `heuristic` is a SQL condition on a, b and result. Join on `run` wherever a file holds several.
 
 CREATE TABLE neuroncat_format (version INTEGER NOT NULL);
-INSERT INTO neuroncat_format VALUES (1);
+INSERT INTO neuroncat_format VALUES (2);
 
 -- One model, operator, template and operand range.
 CREATE TABLE runs (
@@ -39,7 +39,10 @@ CREATE TABLE runs (
     checks_stop BOOLEAN NOT NULL,       -- a correct answer must not be followed by a digit
     linear_writes BOOLEAN NOT NULL,     -- a neuron adds exactly activation * weight / norm_scale to a logit
     versions VARCHAR NOT NULL,          -- library versions, as JSON
-    created TIMESTAMP NOT NULL          -- UTC
+    created TIMESTAMP NOT NULL,         -- UTC
+    method INTEGER NOT NULL,            -- the version of the measuring and labelling method; 1 is that of 0.2.0
+    tokenizer VARCHAR,                  -- hub name or folder, if it is not the model's own
+    start_token BOOLEAN NOT NULL        -- false: prompts were fed without one, as asked
 );
 
 -- Each answer token of a run.

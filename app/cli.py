@@ -15,7 +15,7 @@ from neuroncat.app.commands import (
     study_commands,
 )
 from neuroncat.app.commands.options import say
-from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.errors import NeuroncatError, naming_options
 
 cli = Typer(
     help="A SQL catalog of the heuristics that a language model uses for arithmetic.",
@@ -50,7 +50,8 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
-        cli(prog_name="neuroncat")
+        with naming_options(lambda keyword: f"--{keyword.replace('_', '-')}"):
+            cli(prog_name="neuroncat")
     except (NeuroncatError, OSError) as error:
         say(f"neuroncat: {error}")
         sys.exit(1)

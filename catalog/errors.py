@@ -1,5 +1,11 @@
 """Errors that a user can act on. The command line shows each as one line."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_OPTION_NAMES: ContextVar[Callable[[str], str]] = ContextVar("option_names", default="`{}=`".format)
+
 
 class NeuroncatError(Exception):
     """Bad input, or a situation that the user can mend. The message names the cause."""
@@ -11,6 +17,21 @@ class CatalogBusyError(NeuroncatError):
 
 class NeedsModelError(NeuroncatError):
     """The catalog alone cannot answer this; the same call in `neuroncat.ingest` can."""
+
+
+def option(keyword: str) -> str:
+    """What the user calls this option, for a message: a keyword in Python, a flag, or a control of the app."""
+    return _OPTION_NAMES.get()(keyword)
+
+
+@contextmanager
+def naming_options(name: Callable[[str], str]) -> Iterator[None]:
+    """For a front end: inside the block, `option` gives its own name for each keyword."""
+    token = _OPTION_NAMES.set(name)
+    try:
+        yield
+    finally:
+        _OPTION_NAMES.reset(token)
 
 
 def check_count(count: int, of: str, most: int = 10**9) -> None:

@@ -21,10 +21,9 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.pool import NullPool
 
 from neuroncat.catalog.errors import CatalogBusyError, NeuroncatError, first_line
-from neuroncat.catalog.store import paths, schema
+from neuroncat.catalog.store import migration, paths, schema
 from neuroncat.catalog.store.literals import quoted
 
-FORMAT_VERSION = 1
 PATIENCE_SECONDS = 20.0
 LARGE_BYTES = 400_000_000
 
@@ -47,10 +46,12 @@ def connect(path: Path, write: bool = False) -> Iterator[Connection]:
     with _TURN, tempfile.TemporaryDirectory(prefix="neuroncat-") as spill:
         raw = _attach(path, write, spill)
         try:
-            _check_format(raw, path)
-            for name, body in schema.definitions("VIEW").items():
-                raw.execute(f"CREATE TEMP VIEW {name} {body}")
+            old = _format(raw, path) < schema.VERSION
             with _engine_connection(raw) as connection:
+                if old:
+                    (migration.upgrade if write else migration.show_as_current)(raw)
+                for name, body in schema.definitions("VIEW").items():
+                    raw.execute(f"CREATE TEMP VIEW {name} {body}")
                 yield connection
         except (DBAPIError, duckdb.Error) as error:
             raise _translate(getattr(error, "orig", error), path) from error
@@ -124,7 +125,7 @@ def _attach(path: Path, write: bool, spill: str) -> duckdb.DuckDBPyConnection:
             time.sleep(0.05)
 
 
-def _check_format(raw: duckdb.DuckDBPyConnection, path: Path) -> None:
+def _format(raw: duckdb.DuckDBPyConnection, path: Path) -> int:
     views = raw.execute("SELECT lower(view_name) FROM duckdb_views() WHERE NOT internal").fetchall()
     if posing := [name for (name,) in views if name in schema.definitions("TABLE")]:
         raise NeuroncatError(f"{path} is not a neuroncat catalog: its table {posing[0]} is a view")
@@ -132,10 +133,11 @@ def _check_format(raw: duckdb.DuckDBPyConnection, path: Path) -> None:
         [(version,)] = raw.execute("SELECT max(version)::INTEGER FROM neuroncat_format").fetchall()
     except (duckdb.CatalogException, duckdb.BinderException) as error:
         raise NeuroncatError(f"{path} is a DuckDB file, but not a neuroncat catalog") from error
-    if version != FORMAT_VERSION:
+    if version not in range(1, schema.VERSION + 1):
         raise NeuroncatError(
-            f"{path} has catalog format {version}, and this neuroncat reads format {FORMAT_VERSION}: upgrade it"
+            f"{path} has catalog format {version}, and this neuroncat reads up to {schema.VERSION}: upgrade it"
         )
+    return version
 
 
 def _translate(error: BaseException, path: Path) -> NeuroncatError:

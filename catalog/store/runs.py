@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M"
+METHOD = 2  # raise it with any change that gives the same model and settings other numbers
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ class Run:
     linear_writes: bool
     versions: str
     created: datetime
+    method: int = METHOD
+    tokenizer: str | None = None
+    start_token: bool = True
 
     @property
     def side(self) -> int:

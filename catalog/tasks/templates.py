@@ -24,6 +24,7 @@ class Template:
     text: str
     name: str | None = None
     chat: bool = False  # the text is chat markup, which has its own start token
+    start_token: bool = True  # plain text gets one, unless it spells one itself
 
     def __post_init__(self) -> None:
         if len(self.text) > MAX_LENGTH:

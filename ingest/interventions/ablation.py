@@ -1,6 +1,7 @@
 """Ablating bags beside their controls."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ def ablate(
     bag: str | Bag,
     *,
     subject: Subject | None = None,
+    model: str | Path | None = None,
     device: str | None = None,
     progress: Progress = CONSOLE,
     **options: Any,
@@ -37,7 +39,7 @@ def ablate(
     """
     check_writable(catalog.path)
     plan = designs.design(catalog, saved_bag(catalog, bag), **options)
-    subject = Subject.of(catalog, plan.run, subject, device)
+    subject = Subject.of(catalog, plan.run, subject, model, device)
     progress.say(
         f"Matching prompts: {plan.matching}." + (" That is all of them." if plan.matches.all() else "")
     )

@@ -1,6 +1,7 @@
 """Explaining one prompt by running the model, which covers any operands and every neuron and head."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ def explain(
     *,
     live: bool = False,
     subject: Subject | None = None,
+    model: str | Path | None = None,
     device: str | None = None,
 ) -> Explanation:
     """From the stored grids where they can answer, unless `live`; else from the model."""
@@ -37,7 +39,7 @@ def explain(
             pass
     problem = parse_problem(text)
     run = catalog.run(run, problem.operator.name)
-    subject = Subject.of(catalog, run, subject, device)
+    subject = Subject.of(catalog, run, subject, model, device)
     answer_tokens = catalog.arrays("FROM tokens WHERE run = $run AND is_answer", run=run.run)["token_id"]
     with subject.running() as runner:
         if np.isnan(runner.readout.multiplier):

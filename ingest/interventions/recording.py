@@ -1,6 +1,7 @@
 """Reading chosen neurons from the model, and adding their grids to a finished run."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ def record(
     run: RunName = None,
     *,
     subject: Subject | None = None,
+    model: str | Path | None = None,
     device: str | None = None,
     progress: Progress = CONSOLE,
 ) -> list[Neuron]:
@@ -46,7 +48,7 @@ def record(
         for neuron, row in zip(wanted, neuron_rows(catalog, run, wanted), strict=True)
         if not row["has_grid"]
     ]
-    subject = Subject.of(catalog, run, subject, device)
+    subject = Subject.of(catalog, run, subject, model, device)
     tokens = catalog.arrays(
         "FROM tokens WHERE run = $run AND weight_index >= 0 ORDER BY weight_index", run=run.run
     )["token_id"]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -38,6 +39,7 @@ def steer(
     seed: int = 0,
     run: RunName = None,
     subject: Subject | None = None,
+    model: str | Path | None = None,
     device: str | None = None,
     progress: Progress = CONSOLE,
 ) -> Rows:
@@ -50,7 +52,7 @@ def steer(
     check_count(sample, "--sample")
     bag = saved_bag(catalog, bag)
     run = applied_run(catalog, bag, run)
-    subject = Subject.of(catalog, run, subject, device)
+    subject = Subject.of(catalog, run, subject, model, device)
     neurons = sorted(bag.neurons)
     problems, held_out = catalog.problems(run, neurons[-1].place)
     truth = _evaluate(catalog, variable, problems.result)

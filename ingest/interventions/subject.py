@@ -37,10 +37,12 @@ class Subject:
         self.run = self.catalog.run(self.run)
 
     @classmethod
-    def of(cls, catalog: Catalog, run: Run, given: "Subject | None", device: str | None = None) -> "Subject":
+    def of(
+        cls, catalog: Catalog, run: Run, given: "Subject | None", model: Any = None, device: str | None = None
+    ) -> "Subject":
         if given and given.run.identity != run.identity:
             raise NeuroncatError(f"the subject is of run {given.run.run}, not of run {run.run}")
-        return given or cls(catalog, run, device=device)
+        return given or cls(catalog, run, model, device=device)
 
     @contextmanager
     def running(self) -> Iterator[Runner]:
@@ -55,7 +57,7 @@ class Subject:
 
     @property
     def template(self) -> Template:
-        return Template(self.run.template, self.run.template_name, self.run.chat)
+        return Template(self.run.template, self.run.template_name, self.run.chat, self.run.start_token)
 
     def prompts(self, problems: Problems) -> Prompts:
         """Some of the run's problems, with the exact ids that the ingest fed."""

@@ -1,10 +1,12 @@
 """Devices, precision and memory: what this machine offers."""
 
+import atexit
 import ctypes
 import platform
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
@@ -55,6 +57,21 @@ def free_bytes(device: torch.device) -> int:
         return psutil.virtual_memory().available
     reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + reusable
+
+
+def placement(
+    device: torch.device, spread: bool, max_memory: dict[int | str, str] | None, reserved: int
+) -> dict[str, Any]:
+    """Where `from_pretrained` is to put the weights. A spread model leaves `reserved` bytes free on `device`."""
+    if not spread:
+        return {"device_map": device}
+    from accelerate.utils import get_max_memory
+
+    room = get_max_memory()
+    room[device.index if device.type == "cuda" else "cpu"] -= reserved
+    folder = tempfile.TemporaryDirectory(prefix="neuroncat-offload-")
+    atexit.register(folder.cleanup)
+    return {"device_map": "auto", "max_memory": max_memory or room, "offload_folder": folder.name}
 
 
 def batch_tokens(network: "Network") -> int:

@@ -3,9 +3,7 @@
 Only safetensors are read, and no code from a repository is ever run.
 """
 
-import atexit
 import json
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -106,21 +104,8 @@ class Source:
             self.model = self._read_weights()
         return Network(self.model, self.tokenizer)
 
-    def _room(self) -> dict[int | str, int]:
-        from accelerate.utils import get_max_memory
-
-        room = get_max_memory()
-        room[self.device.index if self.device.type == "cuda" else "cpu"] -= self.reserved
-        return room
-
     def _read_weights(self) -> Any:
-        placement: dict[str, Any] = {"device_map": self.device}
-        if self.spread:
-            placement = {
-                "device_map": "auto",
-                "max_memory": self.max_memory or self._room(),
-                "offload_folder": _scratch(),
-            }
+        placement = devices.placement(self.device, self.spread, self.max_memory, self.reserved)
         with _loading(self.name):
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
                 self.name,
@@ -259,12 +244,6 @@ def _merge_adapter(model: Any, adapter: Files) -> Any:
     except (OSError, hub_errors.EntryNotFoundError) as error:
         raise NeuroncatError(f"the adapter {adapter.name} has no adapter_model.safetensors") from error
     return PeftModel.from_pretrained(model, str(adapter.folder)).merge_and_unload()
-
-
-def _scratch() -> str:
-    folder = tempfile.TemporaryDirectory(prefix="neuroncat-offload-")
-    atexit.register(folder.cleanup)
-    return folder.name
 
 
 @contextmanager

@@ -100,12 +100,12 @@ def tokenize(tokenizer: Any, template: Template, problems: Problems) -> Prompts:
 def start_tokens(tokenizer: Any, template: Template) -> list[int]:
     """The start token, or the end-of-text token that stands in for it. Chat markup brings its own."""
     start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    if template.chat or start is None:
+    if template.chat or not template.start_token or start is None:
         return []
     # A chat model may name a marker of turns as either. It reads plain text far worse after one.
     if tokenizer.convert_ids_to_tokens(start) in str(tokenizer.chat_template or ""):
         start = tokenizer.get_added_vocab().get("<|endoftext|>", start)
-    return [start]
+    return [] if template.text.startswith(tokenizer.decode(start)) else [start]
 
 
 def token_texts(tokenizer: Any, ids: np.ndarray) -> list[str]:

@@ -74,16 +74,18 @@ def study(
     sheet = None if pairs is None else PairsFile.read(pairs)
     on_run = sheet is None or plans[0].study.needs_run
     paths.check_writable(catalog.path)
-    if model is not None and (on_run or run is not None):
-        raise NeuroncatError("--model is for a pairs file alone: this study takes its model from the run")
-    if model is None and (revision or dtype):
-        raise NeuroncatError("--revision and --dtype go with --model: a run has its own")
+    of_run = on_run or model is None or run is not None  # then `model` only says where the run's model is now
+    if of_run and (revision or dtype):
+        raise NeuroncatError("--revision and --dtype are for a pairs file's own --model: a run has its own")
     if model is None and not on_run and not (catalog.path.exists() and catalog.runs()):
         raise NeuroncatError("say which model the pairs are for, with --model")
 
     origin: Subject | Source
-    if model is None:
-        origin = subject = Subject.of(catalog, catalog.run(run), subject, device)
+    if of_run:
+        found = catalog.run(run)
+        origin = subject = Subject.of(
+            catalog, found, subject or Subject(catalog, found, model, tokenizer, device)
+        )
         if sheet:
             source = model_of(subject.run, subject.model, subject.tokenizer, subject.device)
             halves_of(sheet, source.tokenizer, plans[0].options)  # a bad row fails before the weights load

@@ -156,7 +156,7 @@ def test_a_users_text_stays_text_in_the_report(adding, pairs_file):
         ("probes --pairs sums.csv", "takes no --pairs"),
         ("circuit --sample 0", "--sample must be"),
         ("circuit --run other", "no run named 'other'"),
-        ("circuit --model gpt2", "--model is for a pairs file"),
+        ("circuit --dtype float16", "a run has its own"),
         ("attention --heads 1-2", "takes layer.head"),
         ("attention --heads 3.0", "there is no head 3.0"),
         ("transfer --top 7", "at most 6 heads"),
