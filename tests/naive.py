@@ -1,5 +1,7 @@
 """A tiny Llama that has half learnt to add, and interventions on it done slowly: a prompt a pass, plain hooks."""
 
+from collections import defaultdict
+
 import numpy as np
 import tiny
 import torch
@@ -14,6 +16,13 @@ MODULES = {
     "neurons": "mlp.down_proj",
     "mlp": "mlp.down_proj",
 }
+# A prompt's labelled neurons, as the studies take them, and whether any of each one's labels holds.
+MATCHING = """
+    SELECT place, layer, neuron, bool_or(heuristic IN (
+        SELECT heuristic FROM prompt_heuristics WHERE a = $a AND b = $b)) AS matches
+    FROM neuron_labels WHERE layer >= 1 AND rank <= 24 AND beyond_forced_token >= 0.01
+    GROUP BY place, layer, neuron, effect ORDER BY effect DESC
+"""
 
 
 def trained(steps=200, seed=0):
@@ -72,18 +81,18 @@ def columns(head):
 
 
 class Example:
-    """One of a study's items, with its counterfactual if it has one."""
+    """One of a study's prompts, with its counterfactual if it has one."""
 
-    def __init__(self, items, index, counterfactuals=None):
-        self.ids, self.start = [int(x) for x in items.tokens[index] if x >= 0], int(items.starts[index])
-        self.answer, self.group = self.ids[self.start :], items.group[index, : len(self.ids)]
+    def __init__(self, prompts, index, counterfactuals=None):
+        self.ids, self.start = [int(x) for x in prompts.tokens[index] if x >= 0], int(prompts.starts[index])
+        self.answer, self.group = self.ids[self.start :], prompts.group[index, : len(self.ids)]
         self.predicting = list(range(self.start - 1, len(self.ids) - 1))
         self.other = counterfactuals and Example(counterfactuals, index)
 
     def difference(self, logits):
         triples = zip(self.predicting, self.answer, self.other.answer, strict=False)
         return np.mean(
-            [float(logits[at, own] - logits[at, rival]) for at, own, rival in triples if own != rival]
+            [float(logits[at, right] - logits[at, rival]) for at, right, rival in triples if right != rival]
         )
 
     def correct(self, logits):
@@ -100,8 +109,77 @@ def fall(made, example, logits):
 
 
 def examples(pairs):
-    return [Example(pairs.items, index, pairs.counterfactuals) for index in range(len(pairs))]
+    return [Example(pairs.prompts, index, pairs.counterfactuals) for index in range(len(pairs))]
 
 
-def unpaired(items):
-    return [Example(items, index) for index in range(len(items))]
+def unpaired(prompts):
+    return [Example(prompts, index) for index in range(len(prompts))]
+
+
+def by(rows, *keys):
+    return {tuple(row.get(key) for key in keys): row for row in rows}
+
+
+def role(example, position):
+    """Answer positions by their step. The others by their group, or the group before, and their distance to its end."""
+    if position >= example.start - 1:
+        return position - example.start
+    group = example.group[: example.start - 1].tolist()
+    latest = [max(group[: at + 1]) for at in range(len(group))]
+    stretch = list(zip(group, latest, strict=True))
+    return stretch[position], stretch[position:].count(stretch[position])
+
+
+def mean_ablation(made, fitting, positions):
+    """Gives logits(example, dropped), where dropped is [(kind, layer, head)]."""
+    seen = defaultdict(list)
+    for example in fitting:
+        found = run(made, example.ids)[1]
+        for position in positions(example):
+            for site, values in found.items():
+                seen[site, role(example, position)].append(values[position])
+                seen[site, None].append(values[position])
+    means = {key: torch.stack(values).mean(0) for key, values in seen.items()}
+
+    def logits(example, dropped):
+        def edit(kind, layer, tensor):
+            for head in (head for *site, head in dropped if site == [kind, layer]):
+                for position in positions(example):
+                    usual = means.get(((kind, layer), role(example, position)), means[(kind, layer), None])
+                    tensor[position, columns(head)] = usual[columns(head)]
+
+        return run(made, example.ids, edit)[0]
+
+    return logits
+
+
+def as_heads(heads):
+    return [("heads", int(layer), int(head)) for layer, head in heads]
+
+
+def examples_of(context, problems):
+    return unpaired(context.subject.prompts(problems))
+
+
+def without(made, example, neurons):
+    """`neurons` are rows with a place, layer and neuron, and the value to set if it is not zero."""
+
+    def edit(kind, layer, tensor):
+        for row in neurons if kind == "neurons" else ():
+            if row["layer"] == layer and row["place"] < len(example.answer):
+                tensor[len(example.ids) - 2 - row["place"], row["neuron"]] = row.get("value", 0)
+
+    return run(made, example.ids, edit)[0]
+
+
+def answer_logits(model, prompt, changes):
+    """Logits from the end of the prompt on. `changes` maps (place, layer, neuron) to a function of the activation."""
+
+    def edit(layer, neurons):
+        for (place, of_layer, neuron), change in changes.items():
+            if of_layer == layer and place < len(prompt["answer_ids"]):
+                neurons[-2 - place, neuron] = change(neurons[-2 - place, neuron])
+
+    return tiny.plain_pass(model, prompt["token_ids"] + prompt["answer_ids"], edit)[0][
+        len(prompt["token_ids"]) - 1 :
+    ]

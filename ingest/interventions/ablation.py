@@ -2,43 +2,47 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from neuroncat.catalog.bags import Bag, designs, saved_bag
-from neuroncat.catalog.bags.designs import Design
+from neuroncat.catalog.bags.designs import Design, Mode
 from neuroncat.catalog.store.paths import check_writable
-from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.runs import now
 from neuroncat.catalog.writer import write_experiment
 from neuroncat.ingest.arrow import table
-from neuroncat.ingest.interventions.edits import answers_under, neuron_edits
+from neuroncat.ingest.interventions.edits import knockout, treat
 from neuroncat.ingest.interventions.subject import Subject
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.progress import CONSOLE, QUIET, Progress
-from neuroncat.ingest.prompts.tokens import Prompts
+from neuroncat.ingest.prompts.tokens import STOP, Prompts
 
 
 def ablate(
     catalog: Catalog,
     bag: str | Bag,
     *,
+    on: str | None = None,
+    mode: Mode = "mean",
+    sizes: int | Sequence[int] | None = None,
+    sample: int = designs.SAMPLE,
+    seed: int = 0,
+    run: RunName = None,
     subject: Subject | None = None,
     model: str | Path | None = None,
     device: str | None = None,
     progress: Progress = CONSOLE,
-    **options: Any,
 ) -> Rows:
     """Ablate a saved bag and its two controls on held-out prompts, store each prompt's result, and sum them up.
 
-    The options are those of `catalog.ablations.design`: on, mode, sizes, sample, seed and run.
+    `on` is a SQL condition for the prompts that count as matching. `sample` of those are taken, and as many others.
+    Each of the `sizes` ablates the bag's first so many neurons.
     """
     check_writable(catalog.path)
-    plan = designs.design(catalog, saved_bag(catalog, bag), **options)
+    plan = designs.design(catalog, saved_bag(catalog, bag), on, mode, sizes, sample, seed, run)
     subject = Subject.of(catalog, plan.run, subject, model, device)
     progress.say(
         f"Matching prompts: {plan.matching}." + (" That is all of them." if plan.matches.all() else "")
@@ -68,16 +72,9 @@ def knock_out(
 
     A set is [neurons, (place, layer, neuron)]. They go to `means` [places, layers, neurons], or to zero.
     """
-    count = len(prompts)
-    repeated = prompts.take(np.tile(np.arange(count), 1 + len(sets)))
-    edits = []
-    for turn, neurons in enumerate(sets, start=1):
-        values = torch.zeros(len(neurons)) if means is None else torch.as_tensor(means[tuple(neurons.T)])
-        edits += neuron_edits(repeated, turn * count + np.arange(count), neurons, values)
-    with progress.step("Ablating", len(repeated)) as advance:
-        answers = answers_under(runner, repeated, edits, advance)
-    logit = np.nansum(answers.answer_logit[:, :-1], axis=1)
-    return answers.correct(runner.network.tokenizer).reshape(-1, count), logit.reshape(-1, count)
+    with progress.step("Ablating", (1 + len(sets)) * len(prompts)) as advance:
+        answers = treat(runner, prompts, (knockout(prompts, neurons, means) for neurons in sets), advance)
+    return answers.correct(runner.network.tokenizer), np.nansum(answers.answer_logit[..., :STOP], axis=-1)
 
 
 def _store(
@@ -108,5 +105,7 @@ def _store(
         "ablation_results": pa.concat_tables(results),
     }
     with catalog.session(write=True):
-        saved_bag(catalog, plan.bag)  # it may have changed while the model ran
+        # The run and the bag may have changed while the model ran.
+        catalog.run(plan.run)
+        saved_bag(catalog, plan.bag)
         write_experiment(catalog, plan.experiment, tables, bag=plan.bag.name, run=plan.run.run)

@@ -1,12 +1,15 @@
 """The one intervention mechanism: which activations, at which positions, are replaced by what.
 
-Ablation, steering, patching and faithfulness all build a list of `Edit`s over many sequences. The same
-prompt may stand in the list once for each treatment: whatever comes before its first edit is computed once.
+A treatment is a list of `Edit`s of some prompts: `neuron_edits` sets, adds to or scales chosen neurons, and
+`swap` puts in whole sites or heads. `treat` then runs one copy of the prompts intact, and one for each
+treatment. The copies go into a single token trie and part only at their first edit, so whatever comes before
+it is computed once.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 import torch
@@ -19,18 +22,111 @@ from neuroncat.ingest.progress import Advance
 from neuroncat.ingest.prompts.scoring import Answers
 from neuroncat.ingest.prompts.tokens import Prompts
 
+Operation = Literal["set", "add", "scale"]
+HELD_BYTES = 2**29  # of edits' values, before the treatments so far are run
+
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """At `site`, for each (sequence, position), set the columns to the values, or add the values to them."""
+    """At `site`, for each (sequence, position), set the columns to the values, or add or multiply by them."""
 
     site: Site
     sequences: np.ndarray  # [targets]
     positions: np.ndarray  # [targets]
     columns: Sequence[int] | slice
     values: Tensor  # [columns] for all targets alike, or [targets, columns]
-    add: bool = False
+    operation: Operation = "set"
     where: np.ndarray | None = None  # [targets, parts]: which equal parts of the columns, such as heads
+
+
+Treatment = list[Edit]
+
+
+def neuron_edits(
+    prompts: Prompts,
+    neurons: np.ndarray,
+    values: np.ndarray | Tensor,
+    operation: Operation = "set",
+    which: np.ndarray | None = None,
+) -> Treatment:
+    """Edits of `neurons` [n, (place, layer, neuron)], each at the position that predicts its place.
+
+    They apply to the prompts in `which`, or to all. `values` is [n], or [those prompts, n].
+    """
+    which, values = np.arange(len(prompts)) if which is None else which, torch.as_tensor(values)
+    edits = []
+    for place, layer in np.unique(neurons[:, :2], axis=0).tolist():
+        members: np.ndarray = np.flatnonzero((neurons[:, 0] == place) & (neurons[:, 1] == layer))
+        has_place: np.ndarray = np.flatnonzero(prompts.answer_lengths[which] > place)
+        targets, columns = which[has_place], neurons[members, 2].tolist()
+        written = values[members] if values.ndim == 1 else values[:, members][has_place]
+        site, positions = Site("neurons", layer), prompts.position(targets, place)
+        edits.append(Edit(site, targets, positions, columns, written, operation))
+    return edits
+
+
+def knockout(
+    prompts: Prompts, neurons: np.ndarray, means: np.ndarray | None, which: np.ndarray | None = None
+) -> Treatment:
+    """Edits that set the neurons to their `means` [places, layers, neurons], or with None to zero."""
+    values = torch.zeros(len(neurons)) if means is None else means[tuple(neurons.T)]
+    return neuron_edits(prompts, neurons, values, which=which)
+
+
+def swap(
+    values: Mapping[Site, Tensor],
+    at: np.ndarray,
+    chosen: np.ndarray | None = None,
+    only: np.ndarray | None = None,
+    operation: Operation = "set",
+) -> Treatment:
+    """Edits that put `values` [spots, width] in at the spots of `at`, or at those that are also in `only`.
+
+    `chosen` [layers, parts] or [prompts, layers, parts] picks heads; one part is a whole layer. By default, all.
+    """
+    prompt, position = np.nonzero(at)
+    edits = []
+    for site, written in values.items():
+        where = np.ones((1, 1), dtype=bool) if chosen is None else chosen[..., site.layer, :]
+        where = np.broadcast_to(where, (len(at), where.shape[-1]))[prompt]
+        where = where if only is None else where & only[at][:, None]
+        if (hit := where.any(1)).any():
+            written = written if hit.all() else written[torch.as_tensor(hit, device=written.device)]
+            edits.append(Edit(site, prompt[hit], position[hit], slice(None), written, operation, where[hit]))
+    return edits
+
+
+def treat(
+    runner: Runner, prompts: Prompts, treatments: Iterable[Treatment], advance: Advance | None = None
+) -> Answers:
+    """The answers [1 + treatments, prompts]: of the intact model, then under each treatment.
+
+    Given a generator, it holds the values of only a few treatments at a time.
+    """
+    count, parts = len(prompts), []
+    for some in _bounded(treatments):
+        edits = [
+            replace(edit, sequences=edit.sequences + turn * count)
+            for turn, treatment in enumerate(some)
+            for edit in treatment
+        ]
+        parts.append(
+            answers_under(runner, prompts.take(np.tile(np.arange(count), len(some))), edits, advance)
+        )
+    return Answers.stacked(prompts, parts)
+
+
+def answers_under(
+    runner: Runner, prompts: Prompts, edits: Sequence[Edit] = (), advance: Advance | None = None
+) -> Answers:
+    """What the model answers to each prompt under one list of edits."""
+    prompt, place = prompts.reads(np.arange(len(prompts)))
+    answers = Answers(prompts)
+    for here, output, _ in intervene(
+        runner, prompts.sequences(), edits, prompt, prompts.position(prompt, place), (), advance
+    ):
+        answers.record(prompt[here], place[here], output.logits)
+    return answers
 
 
 def intervene(
@@ -51,54 +147,43 @@ def intervene(
     branched = Sequences(sequences.tokens, first, _branches(sequences, edits))
 
     def work(batch: Batch) -> tuple[np.ndarray, Output, dict[Site, Tensor]]:
-        local = np.full(len(sequences), -1)
-        local[batch.members] = np.arange(len(batch.members))
-        here = np.flatnonzero(local[read_sequences] >= 0)
-        slots = batch.slots(local[read_sequences[here]], read_positions[here])
-        hooks = _hooks(batch, local, edits)
+        locator = Locator(batch, len(sequences))
+        here, slots = locator.find(read_sequences, read_positions)
+        hooks = _hooks(locator, edits)
         with runner.network.opened([*record, *hooks], sequences.tokens.shape[1]):
             return here, *batch.run(slots, list(record), hooks)
 
     return runner.map(branched, work, advance)
 
 
-def answers_under(
-    runner: Runner, prompts: Prompts, edits: Sequence[Edit] = (), advance: Advance | None = None
-) -> Answers:
-    """What the model answers to each prompt under the edits, whose sequences are the prompts."""
-    prompt, place = prompts.reads(np.arange(len(prompts)))
-    answers = Answers(prompts)
-    for here, output, _ in intervene(
-        runner, prompts.sequences(), edits, prompt, prompts.position(prompt, place), (), advance
-    ):
-        answers.record(prompt[here], place[here], output.logits)
-    return answers
+class Locator:
+    """Finds (sequence, position) pairs in one batch."""
+
+    def __init__(self, batch: Batch, count: int) -> None:
+        self.batch = batch
+        self.local = np.full(count, -1)  # each sequence's index among the batch's members
+        self.local[batch.members] = np.arange(len(batch.members))
+
+    def holds_any(self, sequences: np.ndarray) -> bool:
+        return bool((self.local[sequences] >= 0).any())
+
+    def find(self, sequences: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, Tensor]:
+        """Which of the pairs the batch holds, and their slots."""
+        here = np.flatnonzero(self.local[sequences] >= 0)
+        return here, self.batch.slots(self.local[sequences[here]], positions[here])
 
 
-def neuron_edits(
-    prompts: Prompts, which: np.ndarray, neurons: np.ndarray, values: Tensor, add: bool = False
-) -> list[Edit]:
-    """Edits of `neurons` [n, (place, layer, neuron)] on these prompts, at the position that predicts each place.
-
-    `values` is [n], or [which, n].
-    """
-    edits = []
-    for place, layer in np.unique(neurons[:, :2], axis=0).tolist():
-        own: np.ndarray = np.flatnonzero((neurons[:, 0] == place) & (neurons[:, 1] == layer))
-        has_place: np.ndarray = np.flatnonzero(prompts.answer_lengths[which] > place)
-        targets = which[has_place]
-        written = values[own] if values.ndim == 1 else values[:, own][has_place]
-        edits.append(
-            Edit(
-                Site("neurons", layer),
-                targets,
-                prompts.position(targets, place),
-                neurons[own, 2].tolist(),
-                written,
-                add,
-            )
-        )
-    return edits
+def _bounded(treatments: Iterable[Treatment]) -> Iterator[list[Treatment]]:
+    """The empty treatment and then these, in lists whose values take about HELD_BYTES."""
+    held: list[Treatment] = [[]]
+    sizes: dict[int, int] = {}  # many treatments may write the same tensor
+    for treatment in treatments:
+        if sum(sizes.values()) > HELD_BYTES:
+            yield held
+            held, sizes = [], {}
+        held.append(treatment)
+        sizes |= {id(edit.values): edit.values.nbytes for edit in treatment}
+    yield held
 
 
 def _branches(sequences: Sequences, edits: Sequence[Edit]) -> np.ndarray:
@@ -114,11 +199,11 @@ def _branches(sequences: Sequences, edits: Sequence[Edit]) -> np.ndarray:
     return branches
 
 
-def _hooks(batch: Batch, local: np.ndarray, edits: Sequence[Edit]) -> dict[Site, Hook]:
+def _hooks(locator: Locator, edits: Sequence[Edit]) -> dict[Site, Hook]:
     by_site: dict[Site, list[tuple[Edit, Tensor, np.ndarray]]] = defaultdict(list)
     for edit in edits:
-        if len(here := np.flatnonzero(local[edit.sequences] >= 0)):
-            slots = batch.slots(local[edit.sequences[here]], edit.positions[here])
+        if locator.holds_any(edit.sequences):
+            here, slots = locator.find(edit.sequences, edit.positions)
             by_site[edit.site].append((edit, slots, here))
 
     def rewriter(writes: list[tuple[Edit, Tensor, np.ndarray]]) -> Hook:
@@ -128,7 +213,9 @@ def _hooks(batch: Batch, local: np.ndarray, edits: Sequence[Edit]) -> dict[Site,
                 rows = slots.to(tensor.device)
                 at = (rows if isinstance(edit.columns, slice) else rows[:, None]), edit.columns
                 values = (edit.values if edit.values.ndim == 1 else edit.values[here]).to(tensor.device)
-                new = (tensor[at] + values if edit.add else values).to(tensor)
+                if edit.operation != "set":
+                    values = tensor[at] + values if edit.operation == "add" else tensor[at] * values
+                new = values.to(tensor)
                 if edit.where is not None:
                     parts = torch.as_tensor(edit.where[here], device=tensor.device)
                     new = new.where(parts.repeat_interleave(new.shape[-1] // parts.shape[1], 1), tensor[at])

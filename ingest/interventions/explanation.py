@@ -1,5 +1,6 @@
 """Explaining one prompt by running the model, which covers any operands and every neuron and head."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,16 +9,17 @@ import torch
 from torch import Tensor
 
 from neuroncat.catalog import explain as stored
-from neuroncat.catalog.errors import NeedsModelError, NeuroncatError
+from neuroncat.catalog.errors import NeedsModelError
 from neuroncat.catalog.explain import Contributions, Explanation, TokenExplanation
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.tasks.arithmetic import parse_problem
+from neuroncat.ingest.interventions.activations import sites
 from neuroncat.ingest.interventions.edits import answers_under, intervene
 from neuroncat.ingest.interventions.subject import Subject
 from neuroncat.ingest.model.batches import Runner
+from neuroncat.ingest.model.direct import DirectPath, check_direct_path
 from neuroncat.ingest.model.network import Site
 from neuroncat.ingest.model.packing import Sequences
-from neuroncat.ingest.model.readout import Writer
 from neuroncat.ingest.prompts.tokens import Prompts, token_texts, tokenize
 
 
@@ -40,73 +42,58 @@ def explain(
     problem = parse_problem(text)
     run = catalog.run(run, problem.operator.name)
     subject = Subject.of(catalog, run, subject, model, device)
-    answer_tokens = catalog.arrays("FROM tokens WHERE run = $run AND is_answer", run=run.run)["token_id"]
     with subject.running() as runner:
-        if np.isnan(runner.readout.multiplier):
-            raise NeuroncatError(f"the neurons of run {run.run} have no direct path to the logits")
+        check_direct_path(runner.readout)
         tokenizer = runner.network.tokenizer
         prompts = tokenize(tokenizer, subject.template, problem)
-        prompts = replace(prompts, checks_stop=prompts.checks_stop or run.checks_stop)
+        prompts = replace(
+            prompts, stops=prompts.stops | run.checks_stop, run_answer_tokens=subject.answer_tokens
+        )
         correct = bool(answers_under(runner, prompts).correct(tokenizer)[0])
         said = str(problem.result[0]) if correct else _free_answer(runner, prompts)
-        return Explanation(
-            run, problem, said, correct, _tokens(runner, prompts, answer_tokens.tolist()), live=True
-        )
+        return Explanation(run, problem, said, correct, list(_tokens(runner, prompts)), live=True)
 
 
-def _tokens(runner: Runner, prompts: Prompts, answer_tokens: list[int]) -> list[TokenExplanation]:
-    network, readout = runner.network, runner.readout
-    places = np.arange(prompts.places)[::-1]
-    first = np.zeros_like(places)
-    [(_, output, seen)] = intervene(
-        runner, prompts.sequences(), (), first, prompts.position(first, places), network.sites()
-    )
+def _tokens(runner: Runner, prompts: Prompts) -> Iterator[TokenExplanation]:
+    """For the one prompt, in reading order. A right token's rival is the average answer token."""
+    network, readout, at = runner.network, runner.readout, prompts.predicting
+    first, positions = np.nonzero(at)
+    [(_, output, seen)] = intervene(runner, prompts.sequences(), (), first, positions, network.sites())
     logits, said = output.logits.float(), output.logits.argmax(-1)
-    right = torch.as_tensor(prompts.answer(first, places), device=said.device).long()
-    own, is_right = readout.directions(said), said == right
-    average = readout.directions(said.new_tensor(answer_tokens)).mean(0)
-    directions = torch.cat([own, own - torch.where(is_right[:, None], average, readout.directions(right))])
-    scale = readout.scale(seen)
-
-    def contributions(kind: Writer, layers: list[int]) -> Tensor:
-        """[(direct logit, lead), places, layers, width]"""
-        scaled = (
-            seen[Site(kind, at)] / (scale * readout.own_scale(seen, kind, at))[:, None] for at in layers
-        )
-        weights = (readout.weights(kind, at, directions).unflatten(0, (2, -1)) for at in layers)
-        return torch.stack([x * w for x, w in zip(scaled, weights, strict=True)], dim=2)
-
-    def part(kind: str, layers: list[int], activations: Tensor, both: Tensor) -> Contributions:
-        layer, index = np.meshgrid(layers, np.arange(both.shape[-1]), indexing="ij")
-        return Contributions(
-            kind,
-            layer.ravel(),
-            index.ravel(),
-            *(x.float().flatten().cpu().numpy() for x in (activations, *both)),
+    right, usual = said.new_tensor(prompts.following[at]), said.new_tensor(prompts.answer_tokens())
+    directions, is_right = readout.directions(said), said == right
+    rivals = torch.where(is_right[:, None], readout.directions(usual).mean(0), readout.directions(right))
+    direct = DirectPath(readout, seen)
+    neurons = _parts(direct, "neuron", sites(network, "neurons"), directions, rivals)
+    heads = _parts(direct, "head", sites(network, "heads"), directions, rivals)
+    for read, place in enumerate(reversed(range(prompts.places))):
+        logit = logits[read, said[read]]
+        lead = logit - (logits[read, usual].mean() if is_right[read] else logits[read, right[read]])
+        token, right_token = token_texts(network.tokenizer, np.array([int(said[read]), int(right[read])]))
+        yield TokenExplanation(
+            place, token, right_token, float(logit), float(lead), [neurons[read], heads[read]]
         )
 
-    every = list(range(network.layers))
-    activations = torch.stack([seen[Site("neurons", at)] for at in every], dim=1)
-    neurons = contributions("neurons", every)
-    heads = contributions("heads", network.attention_layers).unflatten(-1, (network.heads, -1)).sum(-1)
-    explained = []
-    for at, place in enumerate(places.tolist()):
-        logit = logits[at, said[at]]
-        rival = logits[at, answer_tokens].mean() if is_right[at] else logits[at, right[at]]
-        parts = [
-            part("neuron", every, activations[at], neurons[:, at]),
-            part("head", network.attention_layers, heads[0, at] * torch.nan, heads[:, at]),
-        ]
-        token, right_token = token_texts(network.tokenizer, np.array([int(said[at]), int(right[at])]))
-        explained.append(
-            TokenExplanation(place, token, right_token, float(logit), float(logit - rival), parts)
-        )
-    return explained
+
+def _parts(
+    direct: DirectPath, kind: str, where: list[Site], directions: Tensor, rivals: Tensor
+) -> list[Contributions]:
+    """For each read, what the neurons or the heads of these sites add to its token's logit and to its lead."""
+
+    def joined(layers: list[Tensor]) -> np.ndarray:
+        return torch.cat(layers, dim=1).float().cpu().numpy()
+
+    logits = joined([direct.logits(site, directions) for site in where])
+    leads = joined([direct.logits(site, directions - rivals) for site in where])
+    activations = joined([direct.recorded[site] for site in where]) if kind == "neuron" else logits * np.nan
+    width = logits.shape[1] // len(where)
+    layer, index = np.repeat([site.layer for site in where], width), np.tile(np.arange(width), len(where))
+    return [Contributions(kind, layer, index, *rows) for rows in zip(activations, logits, leads, strict=True)]
 
 
 def _free_answer(runner: Runner, prompts: Prompts) -> str:
     """What the model writes by itself, until it stops writing digits."""
-    ids, said = prompts.tokens[0, : prompts.lengths[0] - prompts.places].tolist(), ""
+    ids, said = prompts.tokens[0, : prompts.starts[0]].tolist(), ""
     for _ in range(prompts.places + prompts.checks_stop):
         [(_, output, _)] = intervene(runner, Sequences.of([ids]), (), np.array([0]), np.array([len(ids) - 1]))
         ids.append(int(output.logits.argmax()))

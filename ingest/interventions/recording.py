@@ -1,24 +1,17 @@
-"""Reading chosen neurons from the model, and adding their grids to a finished run."""
+"""Adding the grids of chosen neurons to a finished run."""
 
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from neuroncat.catalog.bags import Neuron, neuron_rows
 from neuroncat.catalog.store.paths import check_writable
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.writer import insert, mark_grids
-from neuroncat.ingest.interventions.edits import intervene
+from neuroncat.ingest.interventions.activations import read_neurons
 from neuroncat.ingest.interventions.subject import Subject
-from neuroncat.ingest.model.batches import Runner
-from neuroncat.ingest.model.network import Site
-from neuroncat.ingest.model.packing import PAD, Sequences
 from neuroncat.ingest.progress import CONSOLE, Progress
-from neuroncat.ingest.prompts.scoring import not_finite
-from neuroncat.ingest.prompts.tokens import Prompts
 from neuroncat.ingest.run.outputs import Outputs
 from neuroncat.ingest.run.tables import grid_table
 from neuroncat.ingest.run.top_neurons import Encoded
@@ -53,15 +46,16 @@ def record(
         "FROM tokens WHERE run = $run AND weight_index >= 0 ORDER BY weight_index", run=run.run
     )["token_id"]
     for place in sorted({neuron.place for neuron in missing}):
-        own = [neuron for neuron in missing if neuron.place == place]
+        of_place = [neuron for neuron in missing if neuron.place == place]
         prompts = subject.prompts(catalog.problems(run, place)[0])
         with subject.running() as runner:
             marked = torch.zeros(run.shape, dtype=torch.bool, device=runner.network.device)
-            marked[[neuron.layer for neuron in own], [neuron.neuron for neuron in own]] = True
-            encoded = Encoded.of(read_neurons(runner, prompts, own, progress))
+            marked[[neuron.layer for neuron in of_place], [neuron.neuron for neuron in of_place]] = True
+            encoded = Encoded.of(read_neurons(runner, prompts, of_place, progress))
             outputs = Outputs.of(runner, marked, tokens).rows.to_pylist()
         grids = grid_table(encoded, marked, prompts, place, run.operand_lo, run.operand_hi).to_pylist()
         with catalog.session(write=True) as connection:
+            catalog.run(run)  # it may have been replaced while the model ran
             # Checked inside the transaction: a neuron's other place, or another process, may have added some.
             for name, rows, where in (
                 ("grids", grids, f"place = {place}"),
@@ -79,23 +73,3 @@ def record(
                 )
             mark_grids(connection, run.run)
     return missing
-
-
-def read_neurons(runner: Runner, prompts: Prompts, neurons: list[Neuron], progress: Progress) -> Tensor:
-    """[prompts, neurons]. The neurons share a place, which every prompt has."""
-    every = np.arange(len(prompts))
-    positions = prompts.position(every, neurons[0].place)
-    sequences = Sequences(
-        np.where(np.arange(prompts.tokens.shape[1]) <= positions[:, None], prompts.tokens, PAD), 0
-    )
-    _, layers, indices = np.array(neurons).T
-    sites = [Site("neurons", layer) for layer in np.unique(layers).tolist()]
-    values = torch.empty(len(prompts), len(neurons), device=runner.network.device)
-    with progress.step("Recording", len(prompts)) as advance:
-        for here, _, seen in intervene(runner, sequences, (), every, positions, sites, advance):
-            for site in sites:
-                own: np.ndarray = np.flatnonzero(layers == site.layer)
-                values[here[:, None], own] = seen[site][:, indices[own]].float()
-    if not values.isfinite().all():
-        raise not_finite("activations", runner.network.dtype)
-    return values

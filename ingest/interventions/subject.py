@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +17,7 @@ from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.loading import model_of
 from neuroncat.ingest.model.packing import padded
-from neuroncat.ingest.prompts.tokens import Prompts
+from neuroncat.ingest.prompts.tokens import Origin, Prompts
 
 
 @dataclass
@@ -59,6 +59,11 @@ class Subject:
     def template(self) -> Template:
         return Template(self.run.template, self.run.template_name, self.run.chat, self.run.start_token)
 
+    @cached_property
+    def answer_tokens(self) -> np.ndarray:
+        query = "SELECT token_id FROM tokens WHERE run = $run AND is_answer ORDER BY token_id"
+        return self.catalog.arrays(query, run=self.run.run)["token_id"]
+
     def prompts(self, problems: Problems) -> Prompts:
         """Some of the run's problems, with the exact ids that the ingest fed."""
         rows = self.catalog.arrays(
@@ -66,7 +71,6 @@ class Subject:
             f" JOIN {listed('a, b', np.c_[problems.a, problems.b])} USING (a, b) WHERE run = $run ORDER BY position",
             run=self.run.run,
         )
-        lengths = np.array([len(ids) for ids in rows["ids"]])
-        return Prompts(
-            problems, self.template, padded(list(rows["ids"])), lengths, rows["answer"], self.run.checks_stop
-        )
+        origin = Origin(self.template, problems)
+        prompts = Prompts.of(padded(list(rows["ids"])), rows["answer"], self.run.checks_stop, origin)
+        return replace(prompts, run_answer_tokens=self.answer_tokens)

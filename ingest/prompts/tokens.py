@@ -1,8 +1,16 @@
-"""Problems as token ids. Prompt and answer are tokenised together: a space may belong to the answer."""
+"""Prompts as token ids. Prompt and answer are tokenised together: a space may belong to the answer.
 
+An answer's tokens are numbered by place, from 0 at its end. Each is predicted at the position before it, with
+the right tokens up to there fed in (teacher forcing). A "read" is one such (prompt, place).
+
+Any other set of positions is a boolean mask [prompts, positions], called `at`. Its True cells, in row-major
+order, are "spots".
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,43 +19,84 @@ from neuroncat.catalog.tasks.arithmetic import Problems
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest.model.packing import PAD, Sequences, padded
 
-GROUPS = ("a", "operator", "b")
 STOP = -1  # the place after the last answer token, where no digit may follow
+NO_GROUP = -1
+
+
+class Origin(NamedTuple):
+    """What arithmetic prompts were written from."""
+
+    template: Template
+    problems: Problems
+
+    def texts(self) -> list[str]:
+        return self.template.fill(self.problems.operator, self.problems.a.tolist(), self.problems.b.tolist())
 
 
 @dataclass(frozen=True, eq=False)
 class Prompts:
-    problems: Problems
-    template: Template
+    origin: Origin | None  # None for plain text
+    groups: Sequence[str]  # names of token groups, such as the operands: see `spans.with_groups`
     tokens: np.ndarray  # [prompts, positions]: prompt, answer, then PAD
-    lengths: np.ndarray  # of prompt and answer together
-    answer_lengths: np.ndarray
-    checks_stop: bool
+    lengths: np.ndarray  # [prompts], of prompt and answer together
+    answer_lengths: np.ndarray  # [prompts]
+    stops: np.ndarray  # [prompts]: a right answer must not be followed by a digit
+    in_group: np.ndarray  # [prompts, groups, positions]
+    rivals: np.ndarray  # [prompts, positions]: what a counterfactual's answer has next, or PAD
+    run_answer_tokens: np.ndarray | None = None  # for a sample: those of the prompts that it was taken from
+
+    @classmethod
+    def of(
+        cls,
+        tokens: np.ndarray,
+        answer_lengths: np.ndarray,
+        stops: bool | np.ndarray,
+        origin: Origin | None = None,
+    ) -> Self:
+        """With no token groups and no rivals, which then take no memory."""
+        count, width = tokens.shape
+        return cls(
+            origin=origin,
+            groups=(),
+            tokens=tokens,
+            lengths=(tokens != PAD).sum(1),
+            answer_lengths=answer_lengths,
+            stops=np.full(count, stops),
+            in_group=np.zeros((count, 0, width), dtype=bool),
+            rivals=np.broadcast_to(np.int32(PAD), tokens.shape),
+        )
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def take(self, which: np.ndarray | slice) -> Self:
+        arrays = ("tokens", "lengths", "answer_lengths", "stops", "in_group", "rivals")
+        origin = self.origin and Origin(self.origin.template, self.problems.take(which))
+        rows = {name: getattr(self, name)[which] for name in arrays}
+        return replace(self, origin=origin, run_answer_tokens=self.answer_tokens(), **rows)
+
+    def without_stop(self) -> Self:
+        """For work that reads no accuracy, and so need not feed the last answer token."""
+        return replace(self, stops=np.zeros_like(self.stops))
+
+    @property
+    def problems(self) -> Problems:
+        assert self.origin, "plain text has no operands"
+        return self.origin.problems
+
+    @property
+    def checks_stop(self) -> bool:
+        return bool(self.stops.any())
 
     @cached_property
     def places(self) -> int:
         return int(self.answer_lengths.max())
 
-    def texts(self) -> list[str]:
-        return self.template.fill(self.problems.operator, self.problems.a.tolist(), self.problems.b.tolist())
-
-    def take(self, which: np.ndarray) -> Self:
-        return replace(
-            self,
-            problems=self.problems.take(which),
-            tokens=self.tokens[which],
-            lengths=self.lengths[which],
-            answer_lengths=self.answer_lengths[which],
-        )
-
     def having(self, place: int) -> np.ndarray:
         """The prompts whose answer has this place."""
         return np.flatnonzero(self.answer_lengths > place)
 
-    def position(self, which: np.ndarray, place: int | np.ndarray) -> np.ndarray:
+    def position(self, which: np.ndarray | slice, place: int | np.ndarray) -> np.ndarray:
         """The position that predicts a place."""
         return self.lengths[which] - 2 - place
 
@@ -55,29 +104,75 @@ class Prompts:
         return self.tokens[which, self.position(which, place) + 1]
 
     def answer_tokens(self) -> np.ndarray:
-        """The distinct tokens that answers are made of, in order."""
+        """The distinct tokens that answers are made of, in order. A sample gives its run's, to have its leads."""
+        if self.run_answer_tokens is not None:
+            return self.run_answer_tokens
         return np.unique(np.concatenate([self.answer(self.having(p), p) for p in range(self.places)]))
 
     def reads(self, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(index into `which`, place) of each prediction that correctness needs, ordered by place."""
-        places = np.arange(STOP if self.checks_stop else 0, self.places)
-        index, local = np.nonzero(places[:, None] < self.answer_lengths[which])
-        return local, places[index]
+        needed = np.vstack([self.stops[which], np.arange(self.places)[:, None] < self.answer_lengths[which]])
+        row, local = np.nonzero(needed)
+        return local, STOP + row
 
-    def sequences(self) -> Sequences:
-        """What is fed to the model: the last answer token only if the stop is checked."""
-        fed = np.arange(self.tokens.shape[1]) < (self.lengths - (not self.checks_stop))[:, None]
-        return Sequences(np.where(fed, self.tokens, PAD), int((self.lengths - self.answer_lengths).min()) - 1)
+    @property
+    def starts(self) -> np.ndarray:
+        """[prompts]: where the answer begins."""
+        return self.lengths - self.answer_lengths
+
+    @property
+    def depth(self) -> np.ndarray:
+        return np.arange(self.tokens.shape[1])
+
+    @property
+    def following(self) -> np.ndarray:
+        """[prompts, positions]: the next token."""
+        return np.pad(self.tokens[:, 1:], ((0, 0), (0, 1)), constant_values=PAD)
+
+    @property
+    def group(self) -> np.ndarray:
+        """[prompts, positions]: the first of `groups` that holds each token, or NO_GROUP."""
+        group = np.full(self.tokens.shape, NO_GROUP)
+        for index in reversed(range(len(self.groups))):
+            group[self.in_group[:, index]] = index
+        return group
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """[prompts, positions]: the logit difference is a mean over the tokens that differ from their rivals."""
+        differs = (self.rivals != PAD) & (self.rivals != self.following)
+        return (differs / differs.sum(1, keepdims=True).clip(min=1)).astype(np.float32)
+
+    @property
+    def predicting(self) -> np.ndarray:
+        """The mask of the positions that predict an answer token."""
+        return (self.depth >= self.starts[:, None] - 1) & (self.depth < self.lengths[:, None] - 1)
+
+    def at_place(self, place: int | np.ndarray) -> np.ndarray:
+        """The mask of those that predict one place, or each prompt's own, where the answer has it."""
+        return self.predicting & (self.depth == self.position(slice(None), place)[:, None])
+
+    @property
+    def fed(self) -> np.ndarray:
+        """The mask of what the model is given: the last answer token only if the stop is checked."""
+        return self.depth < (self.lengths - ~self.stops)[:, None]
+
+    def sequences(self, needed: np.ndarray | None = None) -> Sequences:
+        """What is fed to the model. With a mask, each prompt ends at its last spot: no later token can matter."""
+        if needed is None:
+            return Sequences(np.where(self.fed, self.tokens, PAD), int(self.starts.min()) - 1)
+        last = self.depth[-1] - needed[:, ::-1].argmax(1)
+        return Sequences(np.where(self.depth <= last[:, None], self.tokens, PAD), int(needed.any(0).argmax()))
 
 
 def tokenize(tokenizer: Any, template: Template, problems: Problems) -> Prompts:
+    """Fit for a million problems: it asks for no offsets, and finds each answer by decoding from the end."""
     if template.text.endswith(("{a}", "{b}")) or template.text[-1].isdigit():
         raise NeuroncatError(
             "the template ends in a number, which would run into the answer: end it with '='"
         )
-    results = problems.result.astype(str)
-    texts = template.fill(problems.operator, problems.a.tolist(), problems.b.tolist())
-    whole = [text + result for text, result in zip(texts, results.tolist(), strict=True)]
+    origin, results = Origin(template, problems), problems.result.astype(str)
+    whole = [text + result for text, result in zip(origin.texts(), results.tolist(), strict=True)]
     start = start_tokens(tokenizer, template)
     lists = (
         tuple(ids)  # in small pieces, and as tuples, so that the garbage collector has little to trace
@@ -87,14 +182,20 @@ def tokenize(tokenizer: Any, template: Template, problems: Problems) -> Prompts:
         )["input_ids"]
     )
     tokens = np.pad(padded(list(lists)), ((0, 0), (len(start), 0)), constant_values=start[0] if start else 0)
-    lengths = (tokens != PAD).sum(1)
-    answer_lengths = _answer_lengths(tokenizer, tokens, lengths, results)
-    lost = (tokens[:, len(start) :] == tokenizer.unk_token_id).any(1)
-    if lost.any() and tokenizer.unk_token_id not in (tokenizer.bos_token_id, tokenizer.eos_token_id):
-        raise NeuroncatError(f"this tokenizer has no tokens for part of {whole[lost.argmax()]!r}")
+    answer_lengths = _answer_lengths(tokenizer, tokens, results)
+    check_known(tokenizer, tokens[:, len(start) :], whole)
     one, eleven = tokenizer(["1", "11"], add_special_tokens=False)["input_ids"]
     checks_stop = len(eleven) > len(one) or bool(answer_lengths.max() > 1)
-    return Prompts(problems, template, tokens, lengths, answer_lengths, checks_stop)
+    return Prompts.of(tokens, answer_lengths, checks_stop, origin)
+
+
+def check_known(tokenizer: Any, tokens: np.ndarray, texts: Sequence[str]) -> None:
+    unknown = tokenizer.unk_token_id
+    if (
+        unknown not in (tokenizer.bos_token_id, tokenizer.eos_token_id)
+        and (lost := (tokens == unknown).any(1)).any()
+    ):
+        raise NeuroncatError(f"this tokenizer has no tokens for part of {texts[lost.argmax()][-80:]!r}")
 
 
 def start_tokens(tokenizer: Any, template: Template) -> list[int]:
@@ -110,8 +211,8 @@ def start_tokens(tokenizer: Any, template: Template) -> list[int]:
 
 def token_texts(tokenizer: Any, ids: np.ndarray) -> list[str]:
     """Each token's text, with its leading space, which some tokenizers drop at the start of a text."""
-    lead = tokenizer.encode("0", add_special_tokens=False)
-    lists = [lead, *([*lead, token] for token in ids.tolist())]
+    digit = tokenizer.encode("0", add_special_tokens=False)
+    lists = [digit, *([*digit, token] for token in ids.tolist())]
     before, *texts = tokenizer.batch_decode(lists, clean_up_tokenization_spaces=False)
     return [text[len(before) :] for text in texts]
 
@@ -121,35 +222,14 @@ def starts_with_digit(tokenizer: Any, ids: np.ndarray) -> np.ndarray:
     return np.array([text[:1].isdecimal() for text in token_texts(tokenizer, distinct)], dtype=bool)[inverse]
 
 
-def token_groups(tokenizer: Any, prompts: Prompts) -> np.ndarray:
-    """[prompts, GROUPS, positions]: which tokens spell a, the operator and b."""
-    problems, template = prompts.problems, prompts.template
-    whole = [f"{text}{result}" for text, result in zip(prompts.texts(), problems.result, strict=True)]
-    offsets = tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True).get("offset_mapping")
-    skipped = len(start_tokens(tokenizer, template))
-    groups = np.zeros((len(prompts), len(GROUPS), prompts.tokens.shape[1]), dtype=bool)
-    if offsets is None:  # a tokenizer written in Python does not say where its tokens came from
-        return groups
-    for index, (a, b) in enumerate(zip(problems.a.tolist(), problems.b.tolist(), strict=True)):
-        starts, ends = np.array(offsets[index]).T
-        for name, spans in template.spans(problems.operator, a, b).items():
-            for start, end in spans:
-                groups[
-                    index, GROUPS.index(name), skipped + np.flatnonzero((starts < end) & (ends > start))
-                ] = True
-    return groups
-
-
 def split(problems: Problems, seed: int) -> np.ndarray:
     """Which problems are held out: a seeded half."""
     return np.random.default_rng(seed).permutation(len(problems)) % 2 == 1
 
 
-def _answer_lengths(
-    tokenizer: Any, tokens: np.ndarray, lengths: np.ndarray, results: np.ndarray
-) -> np.ndarray:
+def _answer_lengths(tokenizer: Any, tokens: np.ndarray, results: np.ndarray) -> np.ndarray:
     """How many tokens at the end spell each result. They must spell it exactly."""
-    every, wanted = np.arange(len(tokens)), np.strings.str_len(results)
+    every, lengths, wanted = np.arange(len(tokens)), (tokens != PAD).sum(1), np.strings.str_len(results)
     spelled, counts = np.full(len(tokens), "", dtype="U1"), np.zeros(len(tokens), dtype=np.int64)
     for back in range(1, int(wanted.max()) + 1):
         distinct, inverse = np.unique(tokens[every, (lengths - back).clip(min=0)], return_inverse=True)

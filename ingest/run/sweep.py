@@ -11,6 +11,7 @@ from torch import Tensor
 
 from neuroncat.ingest.labels.groups import Bags, Groups, Sums
 from neuroncat.ingest.model.batches import Batch, Runner
+from neuroncat.ingest.model.direct import DirectPath
 from neuroncat.ingest.model.network import Output, Site
 from neuroncat.ingest.progress import QUIET, Progress
 from neuroncat.ingest.prompts.scoring import Answers, not_finite
@@ -34,14 +35,15 @@ class PlaceRecord:
         # Activation over norm scale, summed by answer token: times the weights, the direct logit attribution.
         self.scaled = centre.new_zeros(len(centre), len(self.tokens), centre.shape[1])
         self.grids = centre.new_empty(len(self.having), int(kept.sum()), dtype=dtype)  # by layer, then neuron
-        self._kept_by_layer = [own.nonzero()[:, 0] for own in kept]
+        self._kept_by_layer = [marked.nonzero()[:, 0] for marked in kept]
 
     def add(self, prompt: np.ndarray, activations: list[Tensor], scales: list[Tensor]) -> None:
         rows, device = np.searchsorted(self.having, prompt), self.groups.device
         bags = self.groups.bags(rows)
         by_token = Bags.of(self.token_index[rows, None], self.groups.held_out[rows], device)
         kept = [
-            values.index_select(1, own) for values, own in zip(activations, self._kept_by_layer, strict=True)
+            values.index_select(1, neurons)
+            for values, neurons in zip(activations, self._kept_by_layer, strict=True)
         ]
         self.grids[torch.as_tensor(rows, device=device)] = torch.cat(kept, dim=1).to(self.grids.dtype)
         for layer, (values, scale) in enumerate(zip(activations, scales, strict=True)):
@@ -53,8 +55,8 @@ class PlaceRecord:
         """[layers, neurons]: the mean direct contribution to the right token's logit."""
         directions = runner.readout.directions(torch.as_tensor(self.tokens, device=self.groups.device).long())
         totals = [
-            (runner.readout.weights("neurons", layer, directions) * own).sum(0)
-            for layer, own in enumerate(self.scaled)
+            (runner.readout.weights("neurons", layer, directions) * scaled).sum(0)
+            for layer, scaled in enumerate(self.scaled)
         ]
         return torch.stack(totals) / len(self.having)
 
@@ -86,9 +88,9 @@ def sweep(
     with progress.step("Sweeping the grid", len(prompts)) as advance:
         for prompt, places, output, seen in runner.map(prompts.sequences(), work, advance):
             answers.record(prompt, places, output.logits)
-            scale = readout.scale(seen)
-            norm_scale[prompt, places] = scale.cpu().numpy()
-            scales = [scale * readout.own_scale(seen, "neurons", layer) for layer in range(network.layers)]
+            direct = DirectPath(readout, seen)
+            norm_scale[prompt, places] = direct.final_scale.cpu().numpy()
+            scales = [direct.scale(site) for site in sites]
             for place, record in records.items():
                 rows = slice(*np.searchsorted(places, [place, place + 1]))
                 if rows.start < rows.stop:
@@ -97,7 +99,7 @@ def sweep(
                         [seen[site][rows] for site in sites],
                         [each[rows] for each in scales],
                     )
-            del output, seen  # before the next batch needs the memory
+            del output, seen, direct  # before the next batch needs the memory
     if not all(torch.isfinite(sums.squares).all() for record in records.values() for sums in record.sums):
         raise not_finite("activations", network.dtype)
     return Sweep(answers, norm_scale, records)

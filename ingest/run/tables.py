@@ -12,7 +12,8 @@ from neuroncat.ingest.arrow import blobs, ragged, table
 from neuroncat.ingest.labels.rules import Rulebook
 from neuroncat.ingest.model.network import Network
 from neuroncat.ingest.prompts.scoring import Answers
-from neuroncat.ingest.prompts.tokens import GROUPS, STOP, Prompts, token_texts
+from neuroncat.ingest.prompts.spans import GROUPS
+from neuroncat.ingest.prompts.tokens import STOP, Prompts, token_texts
 from neuroncat.ingest.run.ranking import Attribution
 from neuroncat.ingest.run.sweep import Sweep
 from neuroncat.ingest.run.top_neurons import Encoded, neighbours
@@ -22,13 +23,14 @@ TERM_COLUMNS = ("heuristic", "term", "variable", "lo", "hi", "modulus", "residue
 
 def prompt_table(answers: Answers, correct: np.ndarray, held_out: np.ndarray) -> pa.Table:
     prompts, following = answers.prompts, answers.predicted[:, STOP]
-    depth, problems = np.arange(prompts.tokens.shape[1]), prompts.problems
-    in_prompt = depth < (prompts.lengths - prompts.answer_lengths)[:, None]
+    assert prompts.origin
+    depth, problems = prompts.depth, prompts.problems
+    in_prompt = depth < prompts.starts[:, None]
     return table(
         a=problems.a,
         b=problems.b,
         result=problems.result,
-        text=pa.array(prompts.texts(), pa.large_string()),
+        text=pa.array(prompts.origin.texts(), pa.large_string()),
         token_ids=ragged(prompts.tokens, in_prompt),
         answer_ids=ragged(prompts.tokens, ~in_prompt & (depth < prompts.lengths[:, None])),
         correct=correct,
@@ -105,11 +107,11 @@ def grid_table(encoded: Encoded, top: Tensor, prompts: Prompts, place: int, lo: 
 def similar_table(encoded: Encoded, top: Tensor, place: int, seed: int) -> pa.Table:
     others, correlation = neighbours(encoded.codes, seed)
     layer, neuron = top.nonzero().T
-    own = torch.arange(len(others), device=top.device)[:, None].expand_as(others)
+    row = torch.arange(len(others), device=top.device)[:, None].expand_as(others)
     rows = table(
         place=place,
-        layer=layer[own],
-        neuron=neuron[own],
+        layer=layer[row],
+        neuron=neuron[row],
         other_layer=layer[others],
         other_neuron=neuron[others],
         correlation=correlation,
@@ -131,9 +133,9 @@ def name_heuristics(book: Rulebook, tables: dict[str, pa.Table]) -> dict[str, pa
         name: tables[name]
         .drop_columns("heuristic")
         .append_column(
-            "heuristic", pa.DictionaryArray.from_arrays(np.searchsorted(used, own).astype(np.int32), texts)
+            "heuristic", pa.DictionaryArray.from_arrays(np.searchsorted(used, column).astype(np.int32), texts)
         )
-        for name, own in indices.items()
+        for name, column in indices.items()
     }
     terms = [
         {"heuristic": rule.heuristic.sql, "term": at, **asdict(term)}

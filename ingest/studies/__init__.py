@@ -1,4 +1,4 @@
-"""The published experiments on arithmetic circuits. Each is a function from a `Lab` to rows."""
+"""The published experiments on arithmetic circuits. Each is a function from a `Context` to rows."""
 
 from neuroncat.ingest.studies.running import study
 

@@ -8,6 +8,8 @@ from scipy.special import stdtrit
 from neuroncat.catalog.intervals import wilson
 from neuroncat.catalog.store.rows import Row
 
+FALL = "fall in logit difference"
+
 
 class Estimate(NamedTuple):
     value: float | None = None

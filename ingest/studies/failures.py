@@ -6,27 +6,27 @@ import numpy as np
 import torch
 
 from neuroncat.catalog.tasks.arithmetic import Problems, find_operator
+from neuroncat.ingest.interventions.activations import read_activations
+from neuroncat.ingest.model.direct import DirectPath, check_direct_path
 from neuroncat.ingest.model.network import Site, UnservedError
+from neuroncat.ingest.studies.context import Context, Findings
 from neuroncat.ingest.studies.estimates import figure, mean
-from neuroncat.ingest.studies.items import Items
-from neuroncat.ingest.studies.lab import Findings, Lab
 from neuroncat.ingest.studies.labelled import Labelled
-from neuroncat.ingest.studies.trials import check_direct_path, record
 
 FEWEST = 5
 
 
-def failures(lab: Lab) -> Findings:
-    check_direct_path(lab.runner)
-    labelled, rows = Labelled.of(lab), []
+def failures(context: Context) -> Findings:
+    check_direct_path(context.runner.readout)
+    labelled, rows = Labelled.of(context), []
     for place in np.unique(labelled.neurons[:, 0]).tolist():
-        problems = _matched(lab, place)
+        problems = _matched(context, place)
         if len(problems) < 2 * FEWEST:
-            lab.note(f"Place {place} has too few wrong answers, or too few right ones, to compare.")
+            context.note(f"Place {place} has too few wrong answers, or too few right ones, to compare.")
             continue
-        own = labelled.neurons[:, 0] == place
-        matching = labelled.matching(problems)[:, own]
-        added = (_contributions(lab, problems, place, labelled.neurons[own]) * matching).sum(1)
+        at_place = labelled.neurons[:, 0] == place
+        matching = labelled.matching(problems)[:, at_place]
+        added = (_contributions(context, problems, place, labelled.neurons[at_place]) * matching).sum(1)
         for measure, found in (("matching neurons", matching.sum(1)), ("their direct logit", added)):
             wrong, right = found[0::2], found[1::2]
             rows.append(figure(measure, len(wrong), mean(wrong), mean(right), cases="wrong", place=place))
@@ -35,42 +35,36 @@ def failures(lab: Lab) -> Findings:
     return {"study_results": rows}
 
 
-def _matched(lab: Lab, place: int) -> Problems:
+def _matched(context: Context, place: int) -> Problems:
     """Held-out problems, wrong and right at this place by turns. Each two have the same right token, since
     some tokens are both harder and less promoted than others."""
-    run = lab.subject.run
-    found = lab.subject.catalog.arrays(
+    run = context.subject.run
+    found = context.subject.catalog.arrays(
         "SELECT a, b, answer_id, predicted_id = answer_id AS right FROM predictions JOIN prompts USING (run, a, b)"
         " WHERE run = $run AND place = $place AND held_out ORDER BY a, b",
         run=run.run,
         place=place,
     )
     by_token: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-    for index in lab.random.permutation(len(found["a"])).tolist():
+    for index in context.random.permutation(len(found["a"])).tolist():
         by_token[found["answer_id"][index]][int(found["right"][index])].append(index)
     twins = np.array([pair for sides in by_token.values() for pair in zip(*sides, strict=False)], dtype=int)
-    chosen = lab.random.permutation(twins)[: 2 * lab.options.sample].ravel()
+    chosen = context.random.permutation(twins)[: 2 * context.options.sample].ravel()
     return Problems(find_operator(run.operator), found["a"][chosen], found["b"][chosen])
 
 
-def _contributions(lab: Lab, problems: Problems, place: int, neurons: np.ndarray) -> np.ndarray:
+def _contributions(context: Context, problems: Problems, place: int, neurons: np.ndarray) -> np.ndarray:
     """[problems, neurons]: to the right token's logit less the mean logit of the run's answer tokens."""
-    prompts, readout, every = lab.subject.prompts(problems), lab.runner.readout, np.arange(len(problems))
-    items = Items.of(lab.tokenizer, prompts).unjudged()
-    layers = np.unique(neurons[:, 1]).tolist()
-    at = items.depth == prompts.position(every, place)[:, None]
-    seen = record(lab.runner, items, at, [*(Site("neurons", layer) for layer in layers), *readout.sites()])
-    answers = lab.subject.catalog.arrays(
-        "FROM tokens WHERE run = $run AND is_answer", run=lab.subject.run.run
-    )
+    prompts, readout = context.subject.prompts(problems), context.runner.readout
+    at = prompts.at_place(place)
+    wanted = [Site("neurons", layer) for layer in np.unique(neurons[:, 1]).tolist()]
+    direct = DirectPath(readout, read_activations(context.runner, prompts, at, wanted + readout.sites()))
     right, usual = (
-        readout.directions(torch.as_tensor(tokens, dtype=torch.long, device=lab.network.device))
-        for tokens in (prompts.answer(every, place), answers["token_id"])
+        readout.directions(torch.as_tensor(tokens, dtype=torch.long, device=context.network.device))
+        for tokens in (prompts.following[at], prompts.answer_tokens())
     )
     found = np.zeros((len(problems), len(neurons)))
-    for layer in layers:
-        scale = readout.scale(seen) * readout.own_scale(seen, "neurons", layer)
-        added = seen[Site("neurons", layer)] * readout.weights("neurons", layer, right - usual.mean(0))
-        own = neurons[:, 1] == layer
-        found[:, own] = (added / scale[:, None]).cpu().numpy()[:, neurons[own, 2]]
+    for site in wanted:
+        in_layer = neurons[:, 1] == site.layer
+        found[:, in_layer] = direct.logits(site, right - usual.mean(0)).cpu().numpy()[:, neurons[in_layer, 2]]
     return found

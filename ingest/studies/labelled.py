@@ -8,7 +8,7 @@ import numpy as np
 from neuroncat.catalog.heuristics import NO_ECHO, Heuristic
 from neuroncat.catalog.tasks.arithmetic import Problems
 from neuroncat.ingest.model.network import UnservedError
-from neuroncat.ingest.studies.lab import Lab
+from neuroncat.ingest.studies.context import Context
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,20 +21,20 @@ class Labelled:
     rules: dict[str, Heuristic]
 
     @classmethod
-    def of(cls, lab: Lab) -> Self:
-        catalog, run = lab.subject.catalog, lab.subject.run
+    def of(cls, context: Context) -> Self:
+        catalog, run = context.subject.catalog, context.subject.run
         found = catalog.arrays(
             "SELECT place, layer, neuron, effect, list(heuristic ORDER BY turn) AS labels FROM stored_labels"
             f" WHERE run = $run AND layer >= $first AND rank <= $top AND {NO_ECHO}"
             " GROUP BY ALL ORDER BY effect DESC, 1, 2, 3",
             run=run.run,
-            first=first_layer(lab),
+            first=first_layer(context),
             top=run.top,
         )
         if not len(found["effect"]):
             raise UnservedError(f"run {run.run} has no labelled top neurons in these layers")
         if run.places > 1:
-            lab.note("Labels that only echo the forced token are left out.")
+            context.note("Labels that only echo the forced token are left out.")
         labels = [list(texts) for texts in found["labels"]]
         neurons = np.stack([found[name] for name in ("place", "layer", "neuron")], axis=1)
         return cls(neurons, found["effect"], labels, catalog.heuristics(run, list(set().union(*labels))))
@@ -45,13 +45,13 @@ class Labelled:
         return np.stack([np.any([masks[text] for text in texts], axis=0) for texts in self.labels], axis=1)
 
 
-def first_layer(lab: Lab) -> int:
+def first_layer(context: Context) -> int:
     """Early MLPs turn tokens into numbers. The heuristics that give the answer come later."""
-    first = lab.network.layers // 2 if lab.options.from_layer is None else lab.options.from_layer
-    lab.note(f"Neurons are those of layers {first}-{lab.network.layers - 1}.")
+    first = context.network.layers // 2 if context.options.from_layer is None else context.options.from_layer
+    context.note(f"Neurons are those of layers {first}-{context.network.layers - 1}.")
     return first
 
 
-def neuron_column(lab: Lab, column: str) -> np.ndarray:
+def neuron_column(context: Context, column: str) -> np.ndarray:
     """[places, layers, neurons]"""
-    return lab.subject.catalog.neuron_values(lab.subject.run, column)
+    return context.subject.catalog.neuron_values(context.subject.run, column)

@@ -1,20 +1,18 @@
 """Do the labels predict the damage? Knockouts by heuristic and by prompt."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from neuroncat.ingest.interventions.edits import neuron_edits
+from neuroncat.catalog.bags import Neuron
+from neuroncat.catalog.bags.random_control import same_layers
+from neuroncat.ingest.interventions.edits import Treatment, knockout
 from neuroncat.ingest.model.network import UnservedError
 from neuroncat.ingest.prompts.tokens import Prompts
+from neuroncat.ingest.studies.context import Context, Findings
 from neuroncat.ingest.studies.estimates import contrast
-from neuroncat.ingest.studies.items import Items
-from neuroncat.ingest.studies.lab import Findings, Lab
 from neuroncat.ingest.studies.labelled import Labelled, neuron_column
-from neuroncat.ingest.studies.trials import Treatment
 
 HEURISTICS = 10
 FEWEST_PROMPTS = 5
@@ -29,22 +27,23 @@ class Trial(NamedTuple):
     sides: list[np.ndarray]  # for each of CASES, indices of problems
 
 
-def by_heuristic(lab: Lab) -> Findings:
+def by_heuristic(context: Context) -> Findings:
     """For the heuristics whose neurons have the most effect: prompts that match against prompts that do not."""
-    problems = lab.problems(held_out=True).take(slice(200 * lab.options.sample))
-    every = lab.subject.prompts(problems)
-    trials = _trials(lab, every)
+    every = context.held_out_prompts(200 * context.options.sample)
+    trials = _trials(context, every)
     sides = [side for trial in trials for side in trial.sides]
     prompts = every.take(np.concatenate(sides))
     spans = np.split(np.arange(len(prompts)), np.cumsum([len(side) for side in sides])[:-1])
-    remove = _remover(lab, prompts)
-    own: Treatment = []
+    means = _means(context)
+    treated: Treatment = []
     control: Treatment = []
     for turn, trial in enumerate(trials):
         which = np.concatenate(spans[2 * turn : 2 * turn + 2])
-        own += remove(which, trial.neurons)
-        control += remove(which, _same_layers(lab, trial.neurons))
-    correct = lab.treat(Items.of(lab.tokenizer, prompts), [own, control], 2).correct
+        neurons = sorted(Neuron(*neuron) for neuron in trial.neurons.tolist())
+        others = same_layers(neurons, set(neurons), context.network.width, context.random)
+        treated += knockout(prompts, trial.neurons, means, which)
+        control += knockout(prompts, np.array(others), means, which)
+    correct = context.treat(prompts, [treated, control], 2).correct(context.tokenizer)
 
     rows = []
     for side, cases in enumerate(CASES):
@@ -60,11 +59,11 @@ def by_heuristic(lab: Lab) -> Findings:
     return {"study_results": rows}
 
 
-def by_prompt(lab: Lab) -> Findings:
+def by_prompt(context: Context) -> Findings:
     """For each prompt, the neurons whose labels match it, the largest effects first."""
-    labelled = Labelled.of(lab)
-    prompts = lab.subject.prompts(lab.problems(held_out=True).take(slice(lab.options.sample)))
-    matching, remove = labelled.matching(prompts.problems), _remover(lab, prompts)
+    labelled = Labelled.of(context)
+    prompts = context.held_out_prompts(context.options.sample)
+    matching, means = labelled.matching(prompts.problems), _means(context)
     cell = np.unique(labelled.neurons[:, :2], axis=0, return_inverse=True)[1]
     # Each neuron's turn among those of its place and layer that match as it does; and how many both sides have.
     turn, available = np.zeros((2, *matching.shape), dtype=np.int64)
@@ -75,53 +74,44 @@ def by_prompt(lab: Lab) -> Findings:
     if not available.any():
         raise UnservedError("no layer has both matching and other labelled neurons, so there is no control")
     sizes = [size for at, size in enumerate(SIZES) if not at or SIZES[at - 1] < available.max()]
-    lab.note("A size is the most that a layer loses at each place; the control always loses as many.")
+    context.note("A size is the most that a layer loses at each place; the control always loses as many.")
 
     def treatment(chosen: np.ndarray) -> Treatment:
         return [
-            edit for at, own in enumerate(chosen) for edit in remove(np.array([at]), labelled.neurons[own])
+            edit
+            for prompt, mask in enumerate(chosen)
+            for edit in knockout(prompts, labelled.neurons[mask], means, np.array([prompt]))
         ]
 
     arms = (side & (turn <= available.clip(max=size)) for size in sizes for side in (matching, ~matching))
-    correct = lab.treat(Items.of(lab.tokenizer, prompts), map(treatment, arms), 2 * len(sizes)).correct
+    correct = context.treat(prompts, map(treatment, arms), 2 * len(sizes)).correct(context.tokenizer)
     rows = [
         contrast("accuracy", correct[[0, 2 * at + 1, 2 * at + 2]], size=size) for at, size in enumerate(sizes)
     ]
     return {"study_results": rows}
 
 
-def _trials(lab: Lab, prompts: Prompts) -> list[Trial]:
-    labelled, members = Labelled.of(lab), defaultdict(list)
+def _trials(context: Context, prompts: Prompts) -> list[Trial]:
+    labelled, members = Labelled.of(context), defaultdict(list)
     for index, texts in enumerate(labelled.labels):
         for text in texts:
             members[text, int(labelled.neurons[index, 0])].append(index)
     trials = []
-    for (text, place), own in sorted(members.items(), key=lambda item: -labelled.effect[item[1]].sum()):
+    for (text, place), indices in sorted(members.items(), key=lambda item: -labelled.effect[item[1]].sum()):
         holds, has_place = labelled.rules[text].mask(prompts.problems), prompts.answer_lengths > place
         sides = [np.flatnonzero(side & has_place) for side in (holds, ~holds)]
         if min(map(len, sides)) >= FEWEST_PROMPTS:
             trials.append(
-                Trial(text, place, labelled.neurons[own], [side[: lab.options.sample] for side in sides])
+                Trial(
+                    text, place, labelled.neurons[indices], [side[: context.options.sample] for side in sides]
+                )
             )
-        if len(trials) == (lab.options.top or HEURISTICS):
+        if len(trials) == (context.options.top or HEURISTICS):
             break
     if not trials:
         raise UnservedError("no heuristic has enough held-out prompts both inside and outside it")
     return trials
 
 
-def _same_layers(lab: Lab, neurons: np.ndarray) -> np.ndarray:
-    """As many other neurons of each layer, drawn at random."""
-    drawn = neurons.copy()
-    for layer in np.unique(neurons[:, 1]):
-        own = neurons[:, 1] == layer
-        shuffled = lab.random.permutation(lab.network.width)
-        drawn[own, 2] = shuffled[np.isin(shuffled, neurons[own, 2]).argsort(kind="stable")][: own.sum()]
-    return drawn
-
-
-def _remover(lab: Lab, prompts: Prompts) -> Callable[[np.ndarray, np.ndarray], Treatment]:
-    values = neuron_column(lab, "fitting_mean") * (lab.options.mode == "mean")
-    return lambda which, neurons: neuron_edits(
-        prompts, which, neurons, torch.as_tensor(values[tuple(neurons.T)])
-    )
+def _means(context: Context) -> np.ndarray | None:
+    return neuron_column(context, "fitting_mean") if context.options.mode == "mean" else None

@@ -8,46 +8,54 @@ from sklearn.preprocessing import StandardScaler
 
 from neuroncat.catalog.store.rows import Row
 from neuroncat.catalog.studies.results import OWN_POSITION
+from neuroncat.ingest.interventions.activations import read_activations
 from neuroncat.ingest.model.network import Site, UnservedError
+from neuroncat.ingest.prompts.spans import with_groups
 from neuroncat.ingest.prompts.tokens import Prompts
+from neuroncat.ingest.studies.context import Context, Findings
 from neuroncat.ingest.studies.estimates import figure, mean
-from neuroncat.ingest.studies.items import Items
-from neuroncat.ingest.studies.lab import Findings, Lab
-from neuroncat.ingest.studies.trials import record
 
 PER_SAMPLE = 8  # a probe needs many more prompts than a patch, and each costs far less
 FEWEST = 20
 PENALTY = 0.1  # for each standardised feature
 
 
-def probes(lab: Lab) -> Findings:
+def probes(context: Context) -> Findings:
     fitting, held_out = (
-        lab.problems(half, right=False).take(slice(PER_SAMPLE * lab.options.sample)) for half in (False, True)
+        context.problems(half, right=False).take(slice(PER_SAMPLE * context.options.sample))
+        for half in (False, True)
     )
     problems = type(fitting)(
         fitting.operator, np.append(fitting.a, held_out.a), np.append(fitting.b, held_out.b)
     )
-    prompts = lab.subject.prompts(problems)
-    items = Items.of(lab.tokenizer, prompts).unjudged()
+    prompts = with_groups(context.tokenizer, context.subject.prompts(problems))
     fits = np.arange(len(prompts)) < len(fitting)
     positions = {
-        f"end of {name}": (items.depth * (items.group == index)).argmax(1)
-        for index, name in enumerate(items.groups)
-        if (items.group == index).any(1).all()
-    } | {"end of prompt": items.starts - 1}
-    at = items.predicting | np.any([items.depth == where[:, None] for where in positions.values()], axis=0)
-    after = [*(Site("residual", layer) for layer in range(1, lab.network.layers)), Site("final")]
-    lab.progress.say(f"Reading the residual stream of {len(prompts)} prompts.")
-    streams = [stream.float().cpu().numpy() for stream in record(lab.runner, items, at, after).values()]
+        f"end of {name}": (prompts.depth * (prompts.group == index)).argmax(1)
+        for index, name in enumerate(prompts.groups)
+        if (prompts.group == index).any(1).all()
+    } | {"end of prompt": prompts.starts - 1}
+    at = prompts.predicting | np.any(
+        [prompts.depth == where[:, None] for where in positions.values()], axis=0
+    )
+    after = [*(Site("residual", layer) for layer in range(1, context.network.layers)), Site("final")]
+    context.progress.say(f"Reading the residual stream of {len(prompts)} prompts.")
+    streams = [
+        stream.float().cpu().numpy()
+        for stream in read_activations(context.runner, prompts, at, after).values()
+    ]
     spot = at.cumsum().reshape(at.shape) - 1
 
     rows: list[Row] = []
     places = list(_places(prompts, fits))
-    with lab.progress.step("probes", len(places) * (len(positions) + 1) * len(streams)) as advance:
+    with context.progress.step("probes", len(places) * (len(positions) + 1) * len(streams)) as advance:
         for place, having in places:
-            tokens, own = prompts.answer(having, place), prompts.position(np.arange(len(prompts)), place)
-            shuffled = lab.random.permutation(tokens[fits[having]])
-            for name, where in (positions | {OWN_POSITION: own}).items():
+            tokens, predicting = (
+                prompts.answer(having, place),
+                prompts.position(np.arange(len(prompts)), place),
+            )
+            shuffled = context.random.permutation(tokens[fits[having]])
+            for name, where in (positions | {OWN_POSITION: predicting}).items():
                 for layer, stream in enumerate(streams):
                     found, control = probe(
                         stream[spot[having, where[having]]], tokens, shuffled, fits[having]
@@ -71,7 +79,7 @@ def probe(
         np.float32
     )
     scores = Ridge(alpha=PENALTY * features.shape[1]).fit(features[fits], targets).predict(features[~fits])
-    return [classes[own.argmax(1)] == tokens[~fits] for own in np.hsplit(scores, 2)]
+    return [classes[half.argmax(1)] == tokens[~fits] for half in np.hsplit(scores, 2)]
 
 
 def _places(prompts: Prompts, fits: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

@@ -1,18 +1,18 @@
 """`study`: from a study's name to its stored result."""
 
 import json
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.store import file, paths
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run, identity_of, now
-from neuroncat.catalog.studies.plans import Plan, make_plans
+from neuroncat.catalog.studies.plans import SAMPLE, Head, Plan, make_plans
 from neuroncat.catalog.studies.results import TABLES, Result, is_stored
 from neuroncat.catalog.tasks.pairs import PairsFile
 from neuroncat.catalog.writer import write_experiment
@@ -31,9 +31,9 @@ from neuroncat.ingest.studies import (
     redirecting,
     sources,
 )
-from neuroncat.ingest.studies.lab import Findings, Lab, halves_of
+from neuroncat.ingest.studies.context import Context, Findings, halves_of
 
-METHODS: dict[str, Callable[[Lab], Findings]] = {
+METHODS: dict[str, Callable[[Context], Findings]] = {
     "patching": patching.activation_patching,
     "circuit": circuits.head_circuit,
     "neuron-circuit": circuits.neuron_circuit,
@@ -54,6 +54,14 @@ def study(
     name: str,
     run: RunName = None,
     *,
+    sample: int = SAMPLE,
+    seed: int = 0,
+    top: int | None = None,
+    heads: str | Sequence[Head] | None = None,
+    to: str | None = None,
+    senders: str | None = None,
+    mode: str | None = None,
+    from_layer: int | None = None,
     pairs: str | Path | None = None,
     model: Any = None,
     tokenizer: Any = None,
@@ -63,22 +71,34 @@ def study(
     subject: Subject | None = None,
     overwrite: bool = False,
     progress: Progress = CONSOLE,
-    **options: Any,
 ) -> list[Result]:
     """Run one study, or "all", on a run or on a pairs file, and store it. A stored one is only read.
 
-    A pairs file goes to `model`, or else to the run's. The options are those of `study_plans.Options`.
+    A pairs file goes to `model`, or else to the run's. `plans.Options` explains `sample` to `from_layer`.
     In "all", a study that cannot be applied to this model gives a result with no rows and the reason.
     """
-    plans = make_plans(name, pairs is not None, **options)
-    sheet = None if pairs is None else PairsFile.read(pairs)
-    on_run = sheet is None or plans[0].study.needs_run
+    plans = make_plans(
+        name,
+        pairs is not None,
+        sample=sample,
+        seed=seed,
+        top=top,
+        heads=heads,
+        to=to,
+        senders=senders,
+        mode=mode,
+        from_layer=from_layer,
+    )
+    pairs_file = None if pairs is None else PairsFile.read(pairs)
+    on_run = pairs_file is None or plans[0].study.needs_run
     paths.check_writable(catalog.path)
     of_run = on_run or model is None or run is not None  # then `model` only says where the run's model is now
     if of_run and (revision or dtype):
-        raise NeuroncatError("--revision and --dtype are for a pairs file's own --model: a run has its own")
+        raise NeuroncatError(
+            f"{option('revision')} and {option('dtype')} are for a pairs file's own {option('model')}: a run has its own"
+        )
     if model is None and not on_run and not (catalog.path.exists() and catalog.runs()):
-        raise NeuroncatError("say which model the pairs are for, with --model")
+        raise NeuroncatError(f"say which model the pairs are for, with {option('model')}")
 
     origin: Subject | Source
     if of_run:
@@ -86,25 +106,27 @@ def study(
         origin = subject = Subject.of(
             catalog, found, subject or Subject(catalog, found, model, tokenizer, device)
         )
-        if sheet:
+        if pairs_file:
             source = model_of(subject.run, subject.model, subject.tokenizer, subject.device)
-            halves_of(sheet, source.tokenizer, plans[0].options)  # a bad row fails before the weights load
+            halves_of(
+                pairs_file, source.tokenizer, plans[0].options
+            )  # a bad row fails before the weights load
             origin = subject if on_run else source
     else:
         origin = find_model(model, tokenizer, revision, None, device, dtype)
-    bench = Bench(catalog, origin, sheet, progress)
+    series = StudySeries(catalog, origin, pairs_file, progress)
     for plan in plans:
-        plan.check_fits(*bench.shape)
-    return [bench.result(plan, overwrite, lenient=name == "all") for plan in plans]
+        plan.check_fits(*series.shape)
+    return [series.result(plan, overwrite, lenient=name == "all") for plan in plans]
 
 
 @dataclass
-class Bench:
+class StudySeries:
     """Studies of a run, or of a model on a pairs file. The model loads when the first of them needs it."""
 
     catalog: Catalog
     origin: Subject | Source
-    sheet: PairsFile | None
+    pairs_file: PairsFile | None
     progress: Progress
     memo: dict[Hashable, Any] = field(default_factory=dict)
     _runner: Runner | None = None
@@ -126,35 +148,33 @@ class Bench:
         about = {
             "study": plan.study.name,
             "weights": made.weights,
-            "pairs_hash": self.sheet and self.sheet.hash,
+            "pairs_hash": self.pairs_file and self.pairs_file.hash,
             "settings": json.dumps(plan.settings),
         }
         experiment = identity_of(about | {"dtype": made.dtype, "run": run and run.identity})[:12]
         if is_stored(self.catalog, experiment) and not overwrite:
-            self.progress.say(f"Study {plan.study.name} is stored already: pass --overwrite to redo it.")
+            self.progress.say(
+                f"Study {plan.study.name} is stored already: pass {option('overwrite')} to redo it."
+            )
             return Result.load(self.catalog, experiment)
-        run_name, pairs = run.run if run else None, self.sheet.name if self.sheet else None
+        run_name, pairs = run.run if run else None, self.pairs_file.name if self.pairs_file else None
         with self._running(plan) as runner:
-            lab = Lab(runner, plan, self.subject, self.sheet, self.progress, self.memo)
+            context = Context(runner, plan, self.subject, self.pairs_file, self.progress, self.memo)
             try:
-                tables = {name: _numbered(rows) for name, rows in METHODS[plan.study.name](lab).items()}
+                tables = {name: _numbered(rows) for name, rows in METHODS[plan.study.name](context).items()}
             except UnservedError as error:
                 if not lenient:
                     raise
-                empty = {name: Rows() for name in TABLES}
-                return Result(
-                    experiment,
-                    run_name,
-                    plan.study,
-                    model,
-                    pairs,
-                    plan.settings,
-                    [f"Not done: {error}."],
-                    empty,
-                )
-        tables["studies"] = [about | {"model": model, "pairs": pairs, "notes": lab.notes, "created": now()}]
+                notes, empty = [f"Not done: {error}."], {name: Rows() for name in TABLES}
+                return Result(experiment, run_name, plan.study, model, pairs, plan.settings, notes, empty)
+        tables["studies"] = [
+            about | {"model": model, "pairs": pairs, "notes": context.notes, "created": now()}
+        ]
         file.create(self.catalog.path)
-        write_experiment(self.catalog, experiment, tables, run=run_name)
+        with self.catalog.session(write=True):
+            if run:
+                self.catalog.run(run)  # it may have been replaced while the model ran
+            write_experiment(self.catalog, experiment, tables, run=run_name)
         return Result.load(self.catalog, experiment)
 
     @contextmanager
@@ -163,13 +183,13 @@ class Bench:
             with self.origin.running() as runner:
                 yield runner
             return
-        assert self.sheet
-        items = halves_of(self.sheet, self.origin.tokenizer, plan.options)[0].items
+        assert self.pairs_file
+        prompts = halves_of(self.pairs_file, self.origin.tokenizer, plan.options)[0].prompts
         first = self._runner is None
         runner = self._runner = self._runner or Runner(self.origin.load())
         with runner.network.borrowed():
             if first:
-                runner.check_packing(replace(items.sequences(), first_hooked=int(items.starts.min()) - 1))
+                runner.check_packing(prompts.sequences())
             yield runner
 
 

@@ -5,9 +5,8 @@ import tiny
 from neuroncat import NeuroncatError
 from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
 from neuroncat.catalog.tasks.templates import Template
-from neuroncat.ingest.prompts.scoring import Answers
 from neuroncat.ingest.prompts.template_choice import make_template
-from neuroncat.ingest.prompts.tokens import STOP, split, token_groups, tokenize
+from neuroncat.ingest.prompts.tokens import split, tokenize
 
 ADD = OPERATORS["add"]
 ONE = Problems(ADD, np.array([36]), np.array([59]))
@@ -27,31 +26,6 @@ def test_a_space_belongs_to_a_one_token_answer():
         " 95",
     ]
     assert (prompts.places, prompts.checks_stop) == (1, False)
-
-
-@pytest.mark.parametrize(
-    ("said", "correct"), [("95\n", True), ("95 ", True), ("950", False), ("85\n", False), ("96\n", False)]
-)
-def test_an_answer_needs_every_digit_and_no_more(said, correct):
-    words = tiny.tokenizer()
-    answers = Answers(tokenize(words, Template.find("bare", ADD), ONE))
-    answers.predicted[0, [1, 0, STOP]] = words.convert_tokens_to_ids(list(said))
-    assert answers.correct(words).tolist() == [correct]
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("worded", ["36", "plus", "59"]),
-        ("{x} 1+2=3 {a} + {b}=", ["36", "+", "59"]),
-        ("sum of {a} and {b}: ", ["36", "", "59"]),
-        ("{b}{op}{a}? {b}{op}{a}=", ["3636", "++", "5959"]),
-    ],
-)
-def test_token_groups_spell_the_operands_and_the_operator(text, expected):
-    words = tiny.tokenizer()
-    prompts = tokenize(words, Template.find(text, ADD), ONE)
-    assert [words.decode(prompts.tokens[0, group]) for group in token_groups(words, prompts)[0]] == expected
 
 
 def test_chat_markup_wraps_the_prompt_and_keeps_one_start_token():

@@ -6,10 +6,11 @@ from scipy.stats import spearmanr
 
 from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
 from neuroncat.catalog.tasks.templates import Template
+from neuroncat.ingest.interventions.gradients import lead_gradients
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.network import Network, Site
-from neuroncat.ingest.prompts.tokens import tokenize
-from neuroncat.ingest.run.ranking import trace
+from neuroncat.ingest.prompts.tokens import split, tokenize
+from neuroncat.ingest.run.ranking import attribute
 
 ADD = OPERATORS["add"]
 
@@ -96,28 +97,13 @@ def test_effects_agree_in_rank_with_real_ablations(shared_catalog, place):
     assert spearmanr(real, [row["effect"] for row in neurons]).statistic > 0.85
 
 
-@pytest.mark.parametrize("shape", ["llama", "gpt2", "gptj", "gpt_neox", "bloom"])
-def test_packed_gradients_and_attention_match_a_plain_pass(shape):
-    model, words = tiny.model(shape), tiny.tokenizer()
-    prompts = tokenize(words, Template.find("1+1=2 {a}+{b}=", ADD), Problems.grid(ADD, 8, 11))
-    prompt, place = np.tile(np.arange(16), 2), np.repeat([0, 1], 16)
-    runner = Runner(Network(model, words))
+def test_the_kept_gradients_are_those_of_each_halfs_reads():
+    words = tiny.tokenizer()
+    prompts = tokenize(words, Template.find("bare", ADD), Problems.grid(ADD, 0, 7))
+    runner, held_out = Runner(Network(tiny.model(), words)), split(prompts.problems, 0)
     with runner.network.borrowed():
-        runner.check_packing(prompts.sequences())
-        traces = trace(runner, prompts, prompt, place)
-
-    model.set_attn_implementation("eager")
-    seen = []
-    model.get_submodule(tiny.SHAPES[shape][1].format(0)).register_forward_pre_hook(
-        lambda _, x: seen.append(x[0])
-    )
-    for read in (3, 14, 19, 30):
-        ids = prompts.tokens[prompt[read], : prompts.lengths[prompt[read]] - place[read]].tolist()
-        output = model(torch.tensor([ids[:-1]]), output_attentions=True)
-        logits = output.logits[0, -1]
-        [gradient] = torch.autograd.grad(logits[ids[-1]] - logits[prompts.answer_tokens()].mean(), seen[-1])
-        assert traces.neuron_gradients[read, 0] == pytest.approx(gradient[0, -1].numpy(), abs=1e-4)
-        a, b = (len(str(operand[prompt[read]])) for operand in (prompts.problems.a, prompts.problems.b))
-        pattern = output.attentions[1][0, :, -1].detach()
-        groups = [pattern[:, 7 : 7 + a].sum(1), pattern[:, 7 + a], pattern[:, 8 + a : 8 + a + b].sum(1)]
-        assert traces.attention[read, 1] == pytest.approx(torch.stack(groups, 1).numpy(), abs=1e-4)
+        halves = attribute(runner, prompts, held_out, 0).gradients
+        for half, (prompt, place, values) in zip((~held_out, held_out), halves, strict=True):
+            assert half[prompt].all() and len(prompt) == prompts.answer_lengths[half].sum()
+            again = lead_gradients(runner, prompts, prompt[::-1], place[::-1])
+            torch.testing.assert_close(again.values.flip(0), values, atol=1e-4, rtol=1e-4)

@@ -10,7 +10,7 @@ from neuroncat.catalog.studies.plans import make_plans
 from neuroncat.catalog.tasks.pairs import PairsFile
 from neuroncat.ingest import Subject, ingest
 from neuroncat.ingest.progress import QUIET
-from neuroncat.ingest.studies.lab import Lab
+from neuroncat.ingest.studies.context import Context
 
 PAIRS = """prompt,counterfactual,answer,counterfactual_answer,a,b
 3 + 4 = ,5 + 4 = ,7,9,3,4
@@ -57,13 +57,13 @@ def subject(shared_adding):
 
 
 @pytest.fixture
-def lab(subject):
-    """Makes the lab of a study. Labs made alike draw the same random numbers."""
+def context(subject):
+    """Makes the context of a study. Contexts made alike draw the same random numbers."""
     with ExitStack() as stack:
 
         def make(name, pairs=None, sample=8, **options):
             [plan] = make_plans(name, pairs is not None, sample=sample, **options)
-            runner, sheet = stack.enter_context(subject.running()), pairs and PairsFile.read(pairs)
-            return Lab(runner, plan, None if pairs else subject, sheet, QUIET, {})
+            runner, read = stack.enter_context(subject.running()), pairs and PairsFile.read(pairs)
+            return Context(runner, plan, None if pairs else subject, read, QUIET, {})
 
         yield make

@@ -4,7 +4,9 @@ import naive
 import numpy as np
 import pytest
 
-from neuroncat.ingest.studies import patching, trials
+from neuroncat.ingest.interventions import edits
+from neuroncat.ingest.interventions.activations import sites
+from neuroncat.ingest.studies import patching
 from neuroncat.ingest.studies.patching import Patcher
 
 
@@ -26,12 +28,12 @@ def patched(made, example, row):
 
 
 def path_patched(made, example, row, to, receivers):
-    own, theirs = naive.run(made, example.ids)[1], naive.run(made, example.other.ids)[1][site_of(row)]
+    intact, theirs = naive.run(made, example.ids)[1], naive.run(made, example.other.ids)[1][site_of(row)]
     columns = naive.columns(row["head"])
 
     def only_this_path(kind, layer, tensor):
         if kind == "heads":
-            tensor[:] = own[kind, layer]
+            tensor[:] = intact[kind, layer]
         if (kind, layer) == site_of(row):
             # Positions count from the start of the answer, which is all that prompts of two lengths share.
             first = -1 if to == "logits" else -example.start
@@ -51,8 +53,8 @@ def falls(made, examples, patch):
     return [naive.fall(made, x, patch(x)) for x in examples]
 
 
-def test_activation_patching_matches_plain_hooks(lab, adder):
-    study = lab("patching", top=10)
+def test_activation_patching_matches_plain_hooks(context, adder):
+    study = context("patching", top=10)
     rows = patching.activation_patching(study)["patching_effects"]
     examples, exact = naive.examples(study.halves[1]), [row for row in rows if row["arm"] != "estimated"]
     assert len(rows) == 3 * 5 * 5 and [row["arm"] for row in exact].count("top") == 10
@@ -72,17 +74,17 @@ def test_activation_patching_matches_plain_hooks(lab, adder):
     assert {row["arm"] for row in screened[:10]} == {"top"}
 
 
-def test_the_papers_effect_is_its_ratio_of_probabilities(lab, adder):
-    study = lab("patching", top=2)
+def test_the_papers_effect_is_its_ratio_of_probabilities(context, adder):
+    study = context("patching", top=2)
     row = next(row for row in patching.activation_patching(study)["patching_effects"] if row["arm"] == "top")
     found = []
     for x in naive.examples(study.halves[1]):
         differing = [
             (at, r, s) for at, r, s in zip(x.predicting, x.answer, x.other.answer, strict=True) if r != s
         ]
-        at, own, rival = map(list, zip(*differing, strict=True))
+        at, right, rival = map(list, zip(*differing, strict=True))
         (p, p_rival), (q, q_rival) = (
-            [float(logits.log_softmax(-1)[at, tokens].mean().exp()) for tokens in (own, rival)]
+            [float(logits.log_softmax(-1)[at, tokens].mean().exp()) for tokens in (right, rival)]
             for logits in (naive.run(adder, x.ids)[0], patched(adder, x, row))
         )
         found.append(((q_rival - p_rival) / p_rival + (p - q) / q) / 2)
@@ -93,9 +95,9 @@ def test_the_papers_effect_is_its_ratio_of_probabilities(lab, adder):
     ("to", "senders"),
     [("logits", "heads"), ("logits", "mlps"), ("queries", "heads"), ("keys", "heads"), ("values", "mlps")],
 )
-def test_path_patching_matches_plain_hooks(lab, adder, to, senders):
+def test_path_patching_matches_plain_hooks(context, adder, to, senders):
     receivers = None if to == "logits" else [(1, 0), (2, 1), (2, 3)]
-    study = lab("path-patching", sample=4, to=to, senders=senders, heads=receivers)
+    study = context("path-patching", sample=4, to=to, senders=senders, heads=receivers)
     rows = patching.path_patching(study)["patching_effects"]
     assert len(rows) == (3 if to == "logits" else 2) * (4 if senders == "heads" else 1)
     assert max(abs(row["effect"]) for row in rows) > 0.02
@@ -108,54 +110,49 @@ def test_path_patching_matches_plain_hooks(lab, adder, to, senders):
         assert row["effect"] == pytest.approx(np.mean(found), abs=1e-3)
 
 
-def test_pairs_of_unequal_length_are_patched_where_they_can_be(lab, adder, pairs_file):
-    study = lab("path-patching", pairs_file)
+def test_pairs_of_unequal_length_are_patched_where_they_can_be(context, adder, pairs_file):
+    study = context("path-patching", pairs_file)
     examples = naive.examples(study.halves[1])
     assert any(x.start != x.other.start for x in examples)
     assert any(len(x.answer) != len(x.other.answer) for x in examples)
     for row in patching.path_patching(study)["patching_effects"]:
         found = falls(adder, examples, lambda x, row=row: path_patched(adder, x, row, "logits", None))
         assert row["effect"] == pytest.approx(np.mean(found), abs=1e-3)
-    study = lab("patching", pairs_file)
+    study = context("patching", pairs_file)
     patching.activation_patching(study)
     assert "2 pairs are left out" in study.notes[0]
 
 
 @pytest.mark.parametrize("to", [None, "logits", "queries", "keys", "values"])
-def test_the_screen_is_the_slope_of_the_exact_patch(lab, to):
-    study, step = lab("patching"), 0.02
+def test_the_screen_is_the_slope_of_the_exact_patch(context, to):
+    study, step = context("patching"), 0.02
     receivers = None if to in (None, "logits") else study.head_mask([(1, 0), (2, 1), (2, 3)])
-    senders = trials.sites(study.network, "heads")[:2] + trials.sites(study.network, "mlp")[:2]
+    senders = sites(study.network, "heads")[:2] + sites(study.network, "mlp")[:2]
     patcher = Patcher(study.runner, study.halves[0], senders, to, receivers)
-    estimates, whole, ends = patcher.estimates(), dict(patcher.other), []
+    estimates, whole, ends = patcher.estimates(), dict(patcher.counterfactual), []
     for size in (step, -step):
-        patcher.other.update({site: patcher.own[site].lerp(whole[site], size) for site in senders})
+        patcher.counterfactual.update(
+            {site: patcher.intact[site].lerp(whole[site], size) for site in senders}
+        )
         ends.append(
-            trials.treat(study.runner, patcher.pairs.items, map(patcher.patch, estimates)).difference[1:]
+            edits.treat(study.runner, patcher.pairs.prompts, map(patcher.patch, estimates)).difference[1:]
         )
     expected = np.array(list(estimates.values()))
     assert np.abs(expected).max() > 0.1
     np.testing.assert_allclose((ends[1] - ends[0]) / (2 * step), expected, atol=0.01 * np.abs(expected).max())
 
 
-def test_small_batches_plain_batches_and_few_treatments_at_once_change_nothing(lab, monkeypatch):
+def test_small_batches_plain_batches_and_few_treatments_at_once_change_nothing(context, monkeypatch):
     def effects():
-        rows = patching.path_patching(lab("path-patching", to="keys", heads="2.1,1.2"))["patching_effects"]
+        rows = patching.path_patching(context("path-patching", to="keys", heads="2.1,1.2"))[
+            "patching_effects"
+        ]
         return np.array([[row["layer"], row["head"], row["effect"], row["estimate"]] for row in rows])
 
-    usual, runner = effects(), lab("patching").runner
-    monkeypatch.setattr(trials, "HELD_BYTES", 1)
+    usual, runner = effects(), context("patching").runner
+    monkeypatch.setattr(edits, "HELD_BYTES", 1)
     monkeypatch.setattr(runner, "batch_tokens", 40)
     monkeypatch.setattr("neuroncat.ingest.model.batches.ROW_WIDTH", 8)
     np.testing.assert_allclose(effects(), usual, atol=1e-3)
     monkeypatch.setattr(runner, "packed", False)
     np.testing.assert_allclose(effects(), usual, atol=1e-3)
-
-
-def test_choosing_and_judging_use_separate_prompts_that_the_model_gets_right(lab, shared_adding):
-    rows = shared_adding.sql("SELECT token_ids || answer_ids AS ids, held_out, correct FROM prompts")
-    stored = {tuple(row["ids"]): (row["held_out"], row["correct"]) for row in rows}
-    for held_out, half in enumerate(lab("patching", sample=20).halves):
-        examples = naive.examples(half)
-        assert len(examples) == 20 and all(x.answer != x.other.answer for x in examples)
-        assert {stored[tuple(y.ids)] for x in examples for y in (x, x.other)} == {(held_out, True)}

@@ -1,4 +1,4 @@
-"""Tasks near a run's own (other wordings, operators, operand sizes, number words), and one far from it."""
+"""Prompts near a run's own (other wordings, operators, operand sizes, number words), and some far from them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,10 +10,11 @@ from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.tasks.arithmetic import OPERATORS, Operator, Problems, find_operator
 from neuroncat.catalog.tasks.templates import BUILT_IN, Template
 from neuroncat.ingest.model.packing import PAD
+from neuroncat.ingest.prompts.counterfactuals import Pairs
+from neuroncat.ingest.prompts.spans import text_prompts, with_groups
 from neuroncat.ingest.prompts.template_choice import make_template
-from neuroncat.ingest.prompts.tokens import tokenize
-from neuroncat.ingest.studies.items import Items, Pairs
-from neuroncat.ingest.studies.lab import Lab
+from neuroncat.ingest.prompts.tokens import Prompts, tokenize
+from neuroncat.ingest.studies.context import Context
 
 NOUNS = {"add": "sum", "sub": "difference", "mul": "product", "div": "quotient"}
 WORD_OPERANDS = (0, 49)
@@ -39,15 +40,15 @@ SENTENCES = (
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
+class Dataset:
     name: str
-    fitting: Items  # gives the means
-    items: Items
-    cases: dict[str, np.ndarray]  # parts of the items that get figures of their own
+    fitting: Prompts  # gives the means
+    prompts: Prompts
+    cases: dict[str, np.ndarray]  # parts of the prompts that get figures of their own
 
     @classmethod
     def of(cls, name: str, halves: tuple[Pairs, Pairs]) -> Self:
-        return cls(name, halves[0].items, halves[1].items, {})
+        return cls(name, halves[0].prompts, halves[1].prompts, {})
 
 
 @dataclass(frozen=True)
@@ -57,33 +58,31 @@ class Variant:
     template: Template | None  # None: in number words
 
 
-def related_tasks(lab: Lab) -> Iterator[Task]:
-    """Right and wrong prompts alike count. A task that this model cannot be asked is left out, with a note."""
-    for name, variant in _variants(lab).items():
+def related_datasets(context: Context) -> Iterator[Dataset]:
+    """Right and wrong prompts alike count. A dataset that this model cannot be asked is left out, with a note."""
+    for name, variant in _variants(context).items():
         try:
-            halves = _draw(lab, variant.operator, *variant.operands)
-            fitting, items = (_written(lab, variant.template, half) for half in halves)
+            halves = _draw(context, variant.operator, *variant.operands)
+            fitting, prompts = (_written(context, variant.template, half) for half in halves)
         except NeuroncatError as error:
-            lab.note(f"Left out, {name}: {error}.")
+            context.note(f"Left out, {name}: {error}.")
         else:
-            yield Task(name, fitting, items, carries(halves[1]))
+            yield Dataset(name, fitting, prompts, carries(halves[1]))
 
 
-def unrelated_text(lab: Lab) -> Task | None:
-    """Next-token prediction on plain English: an item for each token after a sentence's first word."""
+def unrelated_text(context: Context) -> Dataset | None:
+    """Next-token prediction on plain English: a prompt for each token after a sentence's first word."""
     try:
         parts = [text.partition(" ") for text in SENTENCES]
-        whole = Items.from_text(lab.tokenizer, [(first, space + rest) for first, space, rest in parts])
-        lab.runner.check_context(whole.sequences())
+        whole = text_prompts(context.tokenizer, [(first, space + rest) for first, space, rest in parts])
+        context.runner.check_context(whole.sequences())
     except NeuroncatError as error:
-        lab.note(f"There is no control on unrelated text: {error}.")
+        context.note(f"There is no control on unrelated text: {error}.")
         return None
     sentence, position = np.nonzero(whole.predicting)
-    items = whole.take(sentence)
-    items = replace(
-        items, tokens=np.where(items.depth <= position[:, None] + 1, items.tokens, PAD), starts=position + 1
-    )
-    return Task("unrelated text", items.take(sentence % 3 == 0), items.take(sentence % 3 != 0), {})
+    cut = np.where(whole.depth <= position[:, None] + 1, whole.tokens[sentence], PAD)
+    prompts = Prompts.of(cut, answer_lengths=np.ones_like(position), stops=False)
+    return Dataset("unrelated text", prompts.take(sentence % 3 == 0), prompts.take(sentence % 3 != 0), {})
 
 
 def number_words(number: int) -> str:
@@ -108,32 +107,32 @@ def carries(problems: Problems) -> dict[str, np.ndarray]:
     return {word: spills, f"no {word}": ~spills}
 
 
-def _variants(lab: Lab) -> dict[str, Variant]:
+def _variants(context: Context) -> dict[str, Variant]:
     """Each differs from the run in one way, as far as its template allows."""
-    run, template = lab.subject.run, lab.subject.template
-    own = Variant(find_operator(run.operator), (run.operand_lo, run.operand_hi), template)
-    variants = {"the run's own": own}
+    run, template = context.subject.run, context.subject.template
+    base = Variant(find_operator(run.operator), (run.operand_lo, run.operand_hi), template)
+    variants = {"the run's own": base}
     sentence = f"The {NOUNS[run.operator]} of {{a}} and {{b}} is "
     for name, text in (*zip(BUILT_IN, BUILT_IN, strict=True), ("sentence", sentence)):
-        if (other := make_template(text, own.operator, lab.tokenizer, run.chat)).text != template.text:
-            variants[f"template: {name}"] = replace(own, template=other)
+        if (other := make_template(text, base.operator, context.tokenizer, run.chat)).text != template.text:
+            variants[f"template: {name}"] = replace(base, template=other)
     for name, operator in OPERATORS.items():
         if name != run.operator:
-            other = make_template(template.name or "few-shot", operator, lab.tokenizer, run.chat)
+            other = make_template(template.name or "few-shot", operator, context.tokenizer, run.chat)
             reusable = template.names_operator and not template.name
-            variants[f"operator: {name}"] = Variant(operator, own.operands, template if reusable else other)
+            variants[f"operator: {name}"] = Variant(operator, base.operands, template if reusable else other)
     for digits in range(1, 5):
-        variants[f"operands: {digits}-digit"] = replace(own, operands=(10 ** (digits - 1), 10**digits - 1))
-    return variants | {"number words": Variant(own.operator, WORD_OPERANDS, None)}
+        variants[f"operands: {digits}-digit"] = replace(base, operands=(10 ** (digits - 1), 10**digits - 1))
+    return variants | {"number words": Variant(base.operator, WORD_OPERANDS, None)}
 
 
-def _draw(lab: Lab, operator: Operator, lo: int, hi: int) -> tuple[Problems, Problems]:
+def _draw(context: Context, operator: Operator, lo: int, hi: int) -> tuple[Problems, Problems]:
     """Distinct problems for the means, and others to judge on: none of those is in the run's fitting half."""
-    sample, side = lab.options.sample, hi - lo + 1
-    a, b = np.divmod(lab.random.choice(side**2, min(side**2, 20 * sample), replace=False), side)
+    sample, side = context.options.sample, hi - lo + 1
+    a, b = np.divmod(context.random.choice(side**2, min(side**2, 20 * sample), replace=False), side)
     problems = Problems(operator, lo + a, lo + b)
     problems = problems.take(problems.result >= 0)
-    fitting = lab.problems(held_out=False, right=False)
+    fitting = context.problems(held_out=False, right=False)
     seen = problems.among(zip(fitting.a, fitting.b, strict=True)) & (operator == fitting.operator)
     judged = np.flatnonzero(~seen)[: min(sample, len(problems) * 2 // 3)]
     if not len(judged):
@@ -142,16 +141,16 @@ def _draw(lab: Lab, operator: Operator, lo: int, hi: int) -> tuple[Problems, Pro
     return problems.take(others), problems.take(judged)
 
 
-def _written(lab: Lab, template: Template | None, problems: Problems) -> Items:
-    tokenizer = lab.tokenizer
-    items = (
-        Items.of(tokenizer, tokenize(tokenizer, template, problems)) if template else _in_words(lab, problems)
-    )
-    lab.runner.check_context(items.sequences())
-    return items
+def _written(context: Context, template: Template | None, problems: Problems) -> Prompts:
+    if template:
+        prompts = with_groups(context.tokenizer, tokenize(context.tokenizer, template, problems))
+    else:
+        prompts = _in_words(context, problems)
+    context.runner.check_context(prompts.sequences())
+    return prompts
 
 
-def _in_words(lab: Lab, problems: Problems) -> Items:
+def _in_words(context: Context, problems: Problems) -> Prompts:
     """After two examples. The line break is part of the answer, or "forty" would pass for "forty-two"."""
 
     def lines(some: Problems) -> list[tuple[str, str]]:
@@ -162,4 +161,5 @@ def _in_words(lab: Lab, problems: Problems) -> Items:
         ]
 
     examples = "".join(map("".join, lines(Problems(problems.operator, np.array([24, 9]), np.array([12, 3])))))
-    return Items.from_text(lab.tokenizer, [(examples + prompt, answer) for prompt, answer in lines(problems)])
+    texts = [(examples + prompt, answer) for prompt, answer in lines(problems)]
+    return text_prompts(context.tokenizer, texts)

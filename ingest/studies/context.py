@@ -11,30 +11,33 @@ from neuroncat.catalog.store.rows import Row
 from neuroncat.catalog.studies.plans import Head, Options, Plan
 from neuroncat.catalog.tasks.arithmetic import Problems
 from neuroncat.catalog.tasks.pairs import PairsFile, TextPair
+from neuroncat.ingest.interventions.edits import Treatment, treat
 from neuroncat.ingest.interventions.subject import Subject
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.network import Network, UnservedError
 from neuroncat.ingest.progress import Progress
-from neuroncat.ingest.studies.items import Items, Pairs
-from neuroncat.ingest.studies.trials import Scores, Treatment, treat
+from neuroncat.ingest.prompts.counterfactuals import Pairs
+from neuroncat.ingest.prompts.scoring import Answers
+from neuroncat.ingest.prompts.spans import with_groups
+from neuroncat.ingest.prompts.tokens import Prompts
 
 Findings = dict[str, list[Row]]  # a study's rows, by table
 NO_DIFFERENCE = "one answer's tokens begin the other's, so no logit tells them apart"
 FEWEST_RIGHT = 20  # with fewer right answers in a half, a study uses wrong ones too
 
 
-class Lab:
+class Context:
     def __init__(
         self,
         runner: Runner,
         plan: Plan,
         subject: Subject | None,
-        sheet: PairsFile | None,
+        pairs_file: PairsFile | None,
         progress: Progress,
         memo: dict[Hashable, Any],
     ) -> None:
         self.runner, self.network, self.tokenizer = runner, runner.network, runner.network.tokenizer
-        self.plan, self.options, self.sheet, self.progress = plan, plan.options, sheet, progress
+        self.plan, self.options, self.pairs_file, self.progress = plan, plan.options, pairs_file, progress
         self._subject = subject
         self.memo = memo  # shared by the studies of one call, which have one seed and one source of prompts
         self.random = np.random.default_rng([plan.options.seed, 6])
@@ -45,9 +48,12 @@ class Lab:
         if text not in self.notes:
             self.notes.append(text)
 
-    def treat(self, items: Items, treatments: Iterable[Treatment], count: int, label: str = "") -> Scores:
-        with self.progress.step(label or self.plan.study.name, (1 + count) * len(items)) as advance:
-            return treat(self.runner, items, treatments, advance)
+    def treat(
+        self, prompts: Prompts, treatments: Iterable[Treatment], count: int, label: str = ""
+    ) -> Answers:
+        """`edits.treat`, with a progress bar for so many treatments."""
+        with self.progress.step(label or self.plan.study.name, (1 + count) * len(prompts)) as advance:
+            return treat(self.runner, prompts, treatments, advance)
 
     @property
     def subject(self) -> Subject:
@@ -59,7 +65,7 @@ class Lab:
         """Fitting and held-out pairs."""
         if self._subject:
             return self._run_pairs(False), self._run_pairs(True)
-        return self.sheet_halves
+        return self.file_halves
 
     @cached_property
     def aligned_halves(self) -> tuple[Pairs, Pairs]:
@@ -72,21 +78,20 @@ class Lab:
         return fitting, held_out
 
     @cached_property
-    def sheet_halves(self) -> tuple[Pairs, Pairs]:
-        assert self.sheet
-        fitting, held_out = halves_of(self.sheet, self.tokenizer, self.options)
-        taken = sum(min(len(half), self.options.sample) for half in self.sheet.halves(self.options.seed))
-        if taken < len(self.sheet.pairs):
-            self.note(
-                f"{taken} of the file's {len(self.sheet.pairs)} pairs are taken: raise --sample for more."
-            )
+    def file_halves(self) -> tuple[Pairs, Pairs]:
+        file = self.pairs_file
+        assert file
+        fitting, held_out = halves_of(file, self.tokenizer, self.options)
+        taken = sum(min(len(half), self.options.sample) for half in file.halves(self.options.seed))
+        if taken < len(file.pairs):
+            self.note(f"{taken} of the file's {len(file.pairs)} pairs are taken: a larger sample takes more.")
         if lost := taken - len(fitting) - len(held_out):
             self.note(f"{lost} pairs are left out: {NO_DIFFERENCE}.")
-        if self.sheet.ignored:
-            self.note(f"These columns name no token group, so are unused: {', '.join(self.sheet.ignored)}.")
-        if any("\\n" in pair.prompt for pair in self.sheet.pairs):
+        if file.ignored:
+            self.note(f"These columns name no token group, so are unused: {', '.join(file.ignored)}.")
+        if any("\\n" in pair.prompt for pair in file.pairs):
             self.note("A typed \\n is a backslash and an n here: for a line break, put one in the cell.")
-        if glued := next(filter(_glued, self.sheet.pairs), None):
+        if glued := next(filter(_glued, file.pairs), None):
             self.note(f"Check the spaces: the model is asked for {glued.prompt[-20:] + glued.answer!r}.")
         return fitting, held_out
 
@@ -106,20 +111,25 @@ class Lab:
         order = np.random.default_rng(self.options.seed).permutation(len(problems))
         return problems.take(order[usable[order]])
 
+    def held_out_prompts(self, count: int) -> Prompts:
+        """The first so many of `problems`."""
+        return self.subject.prompts(self.problems(held_out=True).take(slice(count)))
+
     def _run_pairs(self, held_out: bool) -> Pairs:
         """Each prompt gets a counterfactual with another result, and with its tokens in the same places."""
         problems = self.problems(held_out).take(slice(8 * self.options.sample + 100))
-        items = Items.of(self.tokenizer, self.subject.prompts(problems))
+        prompts = with_groups(self.tokenizer, self.subject.prompts(problems))
         waiting: dict[Hashable, int] = {}
         found = []
-        for index, shape in enumerate(zip(items.lengths, items.starts, map(bytes, items.group), strict=True)):
+        shapes = zip(prompts.lengths, prompts.starts, map(bytes, prompts.group), strict=True)
+        for index, shape in enumerate(shapes):
             partner = waiting.setdefault(shape, index)
             if problems.result[partner] != problems.result[index]:
                 found.append((waiting.pop(shape), index))
         if not found:
             raise UnservedError(f"run {self.subject.run.run} has too few prompts to pair up")
-        own, other = np.array(found[: self.options.sample]).T
-        return Pairs.of(items.take(own), items.take(other))
+        first, second = np.array(found[: self.options.sample]).T
+        return Pairs.of(prompts.take(first), prompts.take(second))
 
     def head_mask(self, heads: Sequence[Head]) -> np.ndarray:
         """[layers, heads]"""
@@ -146,14 +156,14 @@ def head_names(heads: Iterable[Head]) -> str:
     return ", ".join(f"{layer}.{head}" for layer, head in heads)
 
 
-def halves_of(sheet: PairsFile, tokenizer: Any, options: Options) -> tuple[Pairs, Pairs]:
+def halves_of(pairs_file: PairsFile, tokenizer: Any, options: Options) -> tuple[Pairs, Pairs]:
     """A file's fitting and held-out pairs. It needs no weights, so a bad row is found before they load."""
     halves = []
-    for half in sheet.halves(options.seed):
+    for half in pairs_file.halves(options.seed):
         # Intervals count prompts as independent trials, so each is used once.
         once = list({pair.prompt: pair for pair in half}.values())
-        pairs = Pairs.from_text(tokenizer, once[: options.sample], sheet.groups)
-        if not (differs := pairs.items.weights.sum(1) > 0).any():
+        pairs = Pairs.from_text(tokenizer, once[: options.sample], pairs_file.groups)
+        if not (differs := pairs.prompts.weights.sum(1) > 0).any():
             raise NeuroncatError(f"{half[0].where}: {NO_DIFFERENCE}")
         halves.append(pairs.take(differs))
     return halves[0], halves[1]
