@@ -46,9 +46,8 @@ def explain(
         check_direct_path(runner.readout)
         tokenizer = runner.network.tokenizer
         prompts = tokenize(tokenizer, subject.template, problem)
-        prompts = replace(
-            prompts, stops=prompts.stops | run.checks_stop, run_answer_tokens=subject.answer_tokens
-        )
+        stops = prompts.stops | run.checks_stop
+        prompts = replace(prompts, stops=stops, run_answer_tokens=subject.answer_tokens)
         correct = bool(answers_under(runner, prompts).correct(tokenizer)[0])
         said = str(problem.result[0]) if correct else _free_answer(runner, prompts)
         return Explanation(run, problem, said, correct, list(_tokens(runner, prompts)), live=True)
@@ -70,9 +69,8 @@ def _tokens(runner: Runner, prompts: Prompts) -> Iterator[TokenExplanation]:
         logit = logits[read, said[read]]
         lead = logit - (logits[read, usual].mean() if is_right[read] else logits[read, right[read]])
         token, right_token = token_texts(network.tokenizer, np.array([int(said[read]), int(right[read])]))
-        yield TokenExplanation(
-            place, token, right_token, float(logit), float(lead), [neurons[read], heads[read]]
-        )
+        parts = [neurons[read], heads[read]]
+        yield TokenExplanation(place, token, right_token, float(logit), float(lead), parts)
 
 
 def _parts(

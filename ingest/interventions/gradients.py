@@ -114,9 +114,8 @@ def gradients(
             return lambda pattern: seen.update({site: to_groups(pattern.detach().to(network.device))})
 
         to_groups = _attention_to_groups(locator, prompts, spots[0][here], spots[1][here])
-        hooks = {
-            site: (watch if site in patterns else tap)(site) for site in (*wanted, *record, *held, *towards)
-        }
+        hooks = {site: tap(site) for site in (*wanted, *record, *held, *towards)}
+        hooks |= {site: watch(site) for site in patterns}
         with torch.enable_grad(), network.opened(hooks, len(prompts.depth)):
             output, _ = batch.run(read_slots, None, hooks)
             terms = output.logits.gather(1, batch.tensor(objective.tokens[read]).long()).float()
@@ -130,7 +129,7 @@ def gradients(
         for here, batch_slopes, batch_activations in runner.map(sequences, work, advance, weight=4):
             fill_rows(slopes, len(spots[0]), here, batch_slopes)
             fill_rows(activations, len(spots[0]), here, batch_activations)
-    if not all(slope.isfinite().all() for slope in slopes.values()):
+    if not all(found.isfinite().all() for found in (*slopes.values(), *activations.values())):
         raise not_finite("activations or gradients", network.dtype)
     return slopes, activations
 
@@ -149,9 +148,7 @@ def _attention_to_groups(
     keys = batch.keys(local)  # [spots, positions]
     visible = prompts.in_group[prompt] & (prompts.depth <= position[:, None, None])
     groups = batch.tensor(visible[..., : keys.shape[1]]).float().mT
-    rows, queries = (
-        batch.tensor(batch.rows[local]),
-        batch.tensor(keys[np.arange(len(keys)), position] - batch.cached),
-    )
+    rows = batch.tensor(batch.rows[local])
+    queries = batch.tensor(keys[np.arange(len(keys)), position] - batch.cached)
     by_position = batch.tensor(keys)[:, None]
     return lambda pattern: pattern[rows, :, queries].take_along_dim(by_position, 2).float() @ groups

@@ -30,9 +30,8 @@ class Answers:
         self.prompts, self.answer_tokens = prompts, prompts.answer_tokens()
         shape = (len(prompts), prompts.places + 1)
         self.predicted = np.full(shape, -1, dtype=np.int32)
-        self.predicted_logit, self.answer_logit, self.mean_answer_logit, self.mean_logit = np.full(
-            (4, *shape), np.nan, np.float32
-        )
+        unread = np.full((4, *shape), np.nan, np.float32)
+        self.predicted_logit, self.answer_logit, self.mean_answer_logit, self.mean_logit = unread
         # Only prompts with counterfactuals fill these, and pages of zeros that are never written are free.
         self._has_rivals = bool((prompts.rivals != PAD).any())
         self.rival_logit, self.log_partition, self.weights = np.zeros((3, *shape), np.float32)
@@ -61,9 +60,8 @@ class Answers:
         if not np.isfinite(values).all():
             raise not_finite("logits", logits.dtype)
         self.predicted[at] = predicted.cpu().numpy()
-        self.predicted_logit[at], self.answer_logit[at], self.mean_answer_logit[at], self.mean_logit[at] = (
-            values
-        )
+        self.predicted_logit[at], self.answer_logit[at] = values[:2]
+        self.mean_answer_logit[at], self.mean_logit[at] = values[2:]
         if self._has_rivals:
             spots = prompt, prompts.position(prompt, place)
             self.rival_logit[at] = of_tokens(prompts.rivals[spots].clip(min=0)).float().cpu().numpy()
@@ -90,10 +88,8 @@ class Answers:
     @property
     def normalised(self) -> np.ndarray:
         """[prompts], as a mean over the places."""
-        largest = (self.predicted_logit - self.mean_logit).clip(min=1e-9)
-        return np.nanmean(
-            ((self.answer_logit - self.mean_logit) / largest)[..., :STOP].astype(float), axis=-1
-        )
+        ratios = (self.answer_logit - self.mean_logit) / (self.predicted_logit - self.mean_logit).clip(1e-9)
+        return np.nanmean(ratios[..., :STOP].astype(float), axis=-1)
 
     @property
     def difference(self) -> np.ndarray:
@@ -105,12 +101,10 @@ class Answers:
         return self.difference[0] - self.difference
 
     @property
-    def log_probabilities(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of the answer, and of the counterfactual's."""
-        return (
-            self._where_answers_differ(self.answer_logit - self.log_partition),
-            self._where_answers_differ(self.rival_logit - self.log_partition),
-        )
+    def log_probabilities(self) -> np.ndarray:
+        """[2, prompts]: of the answer, and of the counterfactual's."""
+        logits = np.stack([self.answer_logit, self.rival_logit])
+        return self._where_answers_differ(logits - self.log_partition)
 
     def _where_answers_differ(self, values: np.ndarray) -> np.ndarray:
         assert self._has_rivals, "these prompts have no counterfactuals"
@@ -118,5 +112,5 @@ class Answers:
 
 
 def not_finite(what: str, dtype: torch.dtype) -> NeuroncatError:
-    remedy = "its weights may be damaged" if dtype == torch.float32 else f"try {option('dtype')} float32"
+    remedy = "its weights may be damaged" if dtype == torch.float32 else f"set {option('dtype')} to float32"
     return NeuroncatError(f"the model's {what} are not finite: {remedy}")

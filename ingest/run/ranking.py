@@ -3,7 +3,7 @@
     effect = mean |gradient * (activation - its mean)|
 
 where the gradient is of the lead, at the position that predicts the place. The lead is the right token's logit
-less the mean logit of the run's answer tokens. A head's effect sums over its dimensions inside the bars.
+less the mean logit of the run's answer tokens. For a head, the product is a dot product over its dimensions.
 """
 
 from collections.abc import Iterable
@@ -19,7 +19,6 @@ from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.direct import DirectPath
 from neuroncat.ingest.model.network import Site
 from neuroncat.ingest.progress import QUIET, Advance, Progress
-from neuroncat.ingest.prompts.scoring import not_finite
 from neuroncat.ingest.prompts.spans import with_groups
 from neuroncat.ingest.prompts.tokens import Prompts
 
@@ -45,14 +44,11 @@ def attribute(
     samples = [sample_reads(prompts, half, seed) for half in (~held_out, held_out)]
     with progress.step("Ranking neurons", sum(len(prompt) for prompt, _ in samples)) as advance:
         fitting, held = (_attribute_half(runner, prompts, *reads, advance) for reads in samples)
-    effect, head_effect = (
-        torch.cat([fitting.effect, held.effect]),
-        torch.cat([fitting.head_effect, held.head_effect]),
-    )
-    if not effect.isfinite().all():
-        raise not_finite("activations or gradients", runner.network.dtype)
     return replace(
-        fitting, effect=effect, head_effect=head_effect, gradients=fitting.gradients + held.gradients
+        fitting,
+        effect=torch.cat([fitting.effect, held.effect]),
+        head_effect=torch.cat([fitting.head_effect, held.head_effect]),
+        gradients=fitting.gradients + held.gradients,
     )
 
 
@@ -72,6 +68,7 @@ def sample_reads(prompts: Prompts, half: np.ndarray, seed: int) -> tuple[np.ndar
 def _attribute_half(
     runner: Runner, prompts: Prompts, prompt: np.ndarray, place: np.ndarray, advance: Advance
 ) -> Attribution:
+    """From these reads alone, so its axis of halves has length 1."""
     network, readout = runner.network, runner.readout
     reads = with_groups(network.tokenizer, prompts.take(prompt))
     at = reads.at_place(place)
@@ -91,9 +88,8 @@ def _attribute_half(
     def first_order(site: Site) -> Tensor:
         return (seen[site] - place_means(seen[site])[place]) * slopes[site]
 
-    tokens, right = (
-        torch.as_tensor(reads.following[at], device=network.device).long().unique(return_inverse=True)
-    )
+    answers = torch.as_tensor(reads.following[at], device=network.device).long()
+    tokens, right = answers.unique(return_inverse=True)
     direct, directions = DirectPath(readout, seen), readout.directions(tokens)
     by_head = (first_order(site).unflatten(1, (network.heads, -1)).sum(-1) for site in heads)
     attention = by_layer(seen[site] for site in patterns)

@@ -8,7 +8,7 @@ the whole run. To other heads, that run only supplies their queries, keys or val
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -56,11 +56,8 @@ class Patcher:
         if self.to:
             return {"answer" if self.to == "logits" else "all": self.at}
         prompts, answer = self.pairs.prompts, self.pairs.compared
-        named = {name: prompts.group == index for index, name in enumerate(prompts.groups)}
-        before = {
-            name: mask & ~answer for name, mask in (named | {"rest": prompts.group == NO_GROUP}).items()
-        }
-        return before | {"answer": answer}
+        groups = [*enumerate(prompts.groups), (NO_GROUP, "rest")]
+        return {name: (prompts.group == index) & ~answer for index, name in groups} | {"answer": answer}
 
     @cached_property
     def intact(self) -> Activations:
@@ -69,9 +66,8 @@ class Patcher:
 
     @cached_property
     def counterfactual(self) -> Activations:
-        return read_activations(
-            self.runner, self.pairs.counterfactuals, self.pairs.counterparts(self.at), self.senders
-        )
+        there = self.pairs.counterparts(self.at)
+        return read_activations(self.runner, self.pairs.counterfactuals, there, self.senders)
 
     @cached_property
     def inlets(self) -> dict[Site, np.ndarray]:
@@ -82,16 +78,13 @@ class Patcher:
         """Each component's effect on each pair, to first order."""
         network, prompts = self.runner.network, self.pairs.prompts
         objective, towards = Objective.logit_difference(prompts), None
+        backward = partial(gradients, self.runner, prompts, self.at, objective=objective)
         if self.inlets:
-            towards, _ = gradients(
-                self.runner, prompts, self.at, list(self.inlets), objective, held=self.inlets
-            )
+            towards, _ = backward(list(self.inlets), held=self.inlets)
             for site, receiving in self.inlets.items():
                 towards[site].unflatten(1, (network.heads, -1))[:, np.flatnonzero(~receiving)] = 0
         held = dict.fromkeys(sites(network, "heads") if self.to else (), np.ones(1, dtype=bool))
-        slopes, _ = gradients(
-            self.runner, prompts, self.at, self.senders, objective, held=held, towards=towards
-        )
+        slopes, _ = backward(self.senders, held=held, towards=towards)
         of_pair = np.nonzero(self.at)[0] == np.arange(len(prompts))[:, None]  # [pairs, spots]
         found: dict[Component, np.ndarray] = {}
         for site in self.senders:
@@ -126,29 +119,20 @@ def path_patching(context: Context) -> Findings:
     options = context.options
     senders = sites(context.network, "heads" if options.senders == "heads" else "mlp")
     if options.to == "logits":
-        fitting, held_out = (
-            Patcher(context.runner, half.without_stop(), senders, "logits") for half in context.halves
-        )
-        return _effects(context, fitting, held_out, options.top or EXACT)
+        return _effects(context, *_patchers(context, senders, "logits"), options.top or EXACT)
     heads = options.heads or key_heads(context, None, first_layer=1)
     context.note(f"The receivers are the {options.to} of heads {head_names(heads)}.")
     if not (senders := [site for site in senders if site.layer < max(heads, default=(0, 0))[0]]):
         raise UnservedError(
             f"nothing comes before the receiving heads: choose later ones with {option('heads')}"
         )
-    fitting, held_out = (
-        Patcher(context.runner, half.without_stop(), senders, options.to, context.head_mask(heads))
-        for half in context.aligned_halves
-    )
-    return _effects(context, fitting, held_out, options.top or EXACT_TO_HEADS)
+    patchers = _patchers(context, senders, options.to, context.head_mask(heads))
+    return _effects(context, *patchers, options.top or EXACT_TO_HEADS)
 
 
 def key_heads(context: Context, count: int | None, first_layer: int = 0) -> list[Head]:
     """The heads whose paths to the logits help the answer most, on fitting pairs. By default, 2% of all."""
-    patcher = Patcher(
-        context.runner, context.halves[0].without_stop(), sites(context.network, "heads"), "logits"
-    )
-    screened = _screen(context, patcher)
+    screened = _screen(context, _patchers(context, sites(context.network, "heads"), "logits")[0])
     ranked = sorted((c for c in screened if c.layer >= first_layer), key=lambda c: -screened[c])
     chosen = ranked[: count or max(1, round(HEAD_SHARE * len(screened)))]
     return [(layer, head) for layer, head, _ in chosen if head is not None]
@@ -163,21 +147,24 @@ def ranked_heads(context: Context) -> list[Head]:
     return sorted(sizes, key=lambda head: -sizes[head])
 
 
-def _by_every_path(context: Context) -> tuple[Patcher, Patcher]:
-    senders = sites(context.network, "heads") + sites(context.network, "mlp")
-    fitting, held_out = (
-        Patcher(context.runner, half.without_stop(), senders) for half in context.aligned_halves
-    )
+def _patchers(
+    context: Context, senders: list[Site], to: str | None = None, receivers: np.ndarray | None = None
+) -> tuple[Patcher, Patcher]:
+    """Of the fitting and the held-out pairs. Only paths to the logits can do with prompts of unequal length."""
+    halves = context.halves if to == "logits" else context.aligned_halves
+    fitting, held_out = (Patcher(context.runner, x.without_stop(), senders, to, receivers) for x in halves)
     return fitting, held_out
+
+
+def _by_every_path(context: Context) -> tuple[Patcher, Patcher]:
+    return _patchers(context, sites(context.network, "heads") + sites(context.network, "mlp"))
 
 
 def _screen(context: Context, fitting: Patcher) -> dict[Component, float]:
     receivers = None if fitting.receivers is None else fitting.receivers.tobytes()
     key = context.options.sample, fitting.to, receivers, *fitting.senders
     if key not in context.memo:
-        context.memo[key] = {
-            component: float(found.mean()) for component, found in fitting.estimates().items()
-        }
+        context.memo[key] = {part: float(found.mean()) for part, found in fitting.estimates().items()}
     return context.memo[key]
 
 

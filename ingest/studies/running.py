@@ -74,21 +74,11 @@ def study(
 ) -> list[Result]:
     """Run one study, or "all", on a run or on a pairs file, and store it. A stored one is only read.
 
-    A pairs file goes to `model`, or else to the run's. `plans.Options` explains `sample` to `from_layer`.
+    A pairs file goes to `model`, or else to the run's. `plans.Options` explains the studies' own keywords.
     In "all", a study that cannot be applied to this model gives a result with no rows and the reason.
     """
-    plans = make_plans(
-        name,
-        pairs is not None,
-        sample=sample,
-        seed=seed,
-        top=top,
-        heads=heads,
-        to=to,
-        senders=senders,
-        mode=mode,
-        from_layer=from_layer,
-    )
+    given = {"top": top, "heads": heads, "to": to, "senders": senders, "mode": mode, "from_layer": from_layer}
+    plans = make_plans(name, pairs is not None, sample=sample, seed=seed, **given)
     pairs_file = None if pairs is None else PairsFile.read(pairs)
     on_run = pairs_file is None or plans[0].study.needs_run
     paths.check_writable(catalog.path)
@@ -108,9 +98,8 @@ def study(
         )
         if pairs_file:
             source = model_of(subject.run, subject.model, subject.tokenizer, subject.device)
-            halves_of(
-                pairs_file, source.tokenizer, plans[0].options
-            )  # a bad row fails before the weights load
+            # A bad row fails here, before the weights load.
+            halves_of(pairs_file, source.tokenizer, plans[0].options)
             origin = subject if on_run else source
     else:
         origin = find_model(model, tokenizer, revision, None, device, dtype)

@@ -4,6 +4,7 @@ A head's output is a sum over positions of attention * value, and the direct pat
 contribution to the logit difference splits exactly into one part for each token group and one for the rest.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,10 +59,8 @@ def sources(context: Context) -> Findings:
 
 
 def split(runner: Runner, prompts: Prompts) -> Split:
-    parts = [
-        _split(runner, prompts.take(slice(first, first + AT_ONCE)))
-        for first in range(0, len(prompts), AT_ONCE)
-    ]
+    starts = range(0, len(prompts), AT_ONCE)
+    parts = [_split(runner, prompts.take(slice(first, first + AT_ONCE))) for first in starts]
     return Split(*map(np.concatenate, zip(*parts, strict=True)))
 
 
@@ -119,37 +118,31 @@ def _shares(context: Context, prompts: Prompts, found: Split, members: dict[str,
         return swap(intact, at) + swap({site: nothing[site] for site in where}, at, chosen)
 
     arms = [chosen for mask in members.values() for chosen in (mask, ranks < mask.sum())]
-    answers = context.treat(
-        prompts, [*(cut(heads, chosen) for chosen in arms), cut(neurons, None)], len(arms) + 1
-    )
+    treatments = [*(cut(heads, chosen) for chosen in arms), cut(neurons, None)]
+    answers = context.treat(prompts, treatments, len(treatments))
     whole, lost = answers.difference[0], answers.falls[1:]
     if ratio(whole, whole).value is None:
         context.note("The logit difference is not clearly above zero, so it has no shares.")
     attributed = [*((found.direct.sum(-1) * chosen).sum((1, 2)) for chosen in arms), found.mlps]
-    rows = []
-    for measure, parts in (("attributed share", attributed), ("share lost without its direct path", lost)):
-        shares = [ratio(part, whole) for part in parts]
+
+    def share(measure: str, condition: str, part: np.ndarray, control: np.ndarray | None = None) -> Row:
+        beside = Estimate() if control is None else ratio(control, whole)
+        return figure(measure, len(prompts), ratio(part, whole), beside, condition=condition)
+
+    def by_class(measure: str, parts: Sequence[np.ndarray]) -> Iterator[Row]:
         for turn, (name, mask) in enumerate(members.items()):
-            about = {"condition": f"heads: {name}", "size": int(mask.sum())}
-            rows.append(figure(measure, len(prompts), shares[2 * turn], shares[2 * turn + 1], **about))
-        rows.append(figure(measure, len(prompts), shares[-1], Estimate(), condition="MLPs"))
-    left = ratio(whole - found.direct.sum((1, 2, 3)) - found.mlps, whole)
-    rows.insert(
-        len(members) + 1,
-        figure("attributed share", len(prompts), left, Estimate(), condition="embedding and biases"),
-    )
+            yield share(measure, f"heads: {name}", *parts[2 * turn : 2 * turn + 2]) | {
+                "size": int(mask.sum())
+            }
+        yield share(measure, "MLPs", parts[-1])
+
     by_source = zip([*prompts.groups, "rest"], found.direct.sum((1, 2)).T, strict=True)
-    rows += [
-        figure(
-            "share by source",
-            len(prompts),
-            ratio(part, whole),
-            Estimate(),
-            condition=f"all heads, from {name}",
-        )
-        for name, part in by_source
-    ]
     context.note(
         "Without a direct path the final norm rescales what is left, so a loss need not equal its share."
     )
-    return rows
+    return [
+        *by_class("attributed share", attributed),
+        share("attributed share", "embedding and biases", whole - found.direct.sum((1, 2, 3)) - found.mlps),
+        *by_class("share lost without its direct path", list(lost)),
+        *(share("share by source", f"all heads, from {name}", part) for name, part in by_source),
+    ]
