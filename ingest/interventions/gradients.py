@@ -129,7 +129,8 @@ def gradients(
         for here, batch_slopes, batch_activations in runner.map(sequences, work, advance, weight=4):
             fill_rows(slopes, len(spots[0]), here, batch_slopes)
             fill_rows(activations, len(spots[0]), here, batch_activations)
-    if not all(found.isfinite().all() for found in (*slopes.values(), *activations.values())):
+    totals = [found.sum(dtype=torch.float32) for found in (*slopes.values(), *activations.values())]
+    if not torch.stack(totals).isfinite().all():
         raise not_finite("activations or gradients", network.dtype)
     return slopes, activations
 

@@ -55,16 +55,9 @@ class Prompts:
     ) -> Self:
         """With no token groups and no rivals, which then take no memory."""
         count, width = tokens.shape
-        return cls(
-            origin=origin,
-            groups=(),
-            tokens=tokens,
-            lengths=(tokens != PAD).sum(1),
-            answer_lengths=answer_lengths,
-            stops=np.full(count, stops),
-            in_group=np.zeros((count, 0, width), dtype=bool),
-            rivals=np.broadcast_to(np.int32(PAD), tokens.shape),
-        )
+        in_group, rivals = np.zeros((count, 0, width), bool), np.broadcast_to(np.int32(PAD), tokens.shape)
+        lengths = (tokens != PAD).sum(1)
+        return cls(origin, (), tokens, lengths, answer_lengths, np.full(count, stops), in_group, rivals)
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -86,7 +86,7 @@ def _attribute_half(
         return torch.stack([place_means(values) for values in layers], dim=1)
 
     def first_order(site: Site) -> Tensor:
-        return (seen[site] - place_means(seen[site])[place]) * slopes[site]
+        return (seen[site] - place_means(seen[site])[place]).mul_(slopes[site])
 
     answers = torch.as_tensor(reads.following[at], device=network.device).long()
     tokens, right = answers.unique(return_inverse=True)
@@ -97,7 +97,7 @@ def _attribute_half(
     attention[..., unshown] = torch.nan
     return Attribution(
         centre=by_layer(seen[site] for site in neurons),
-        effect=by_layer(first_order(site).abs() for site in neurons)[None],
+        effect=by_layer(first_order(site).abs_() for site in neurons)[None],
         head_effect=by_layer(effect.abs() for effect in by_head)[None],
         head_direct=by_layer(direct.logits(site, directions, right) for site in heads),
         attention=attention,

@@ -35,25 +35,19 @@ def probes(context: Context) -> Findings:
         for index, name in enumerate(prompts.groups)
         if (prompts.group == index).any(1).all()
     } | {"end of prompt": prompts.starts - 1}
-    at = prompts.predicting | np.any(
-        [prompts.depth == where[:, None] for where in positions.values()], axis=0
-    )
+    ends = [prompts.depth == where[:, None] for where in positions.values()]
+    at = np.any([prompts.predicting, *ends], axis=0)
     after = [*(Site("residual", layer) for layer in range(1, context.network.layers)), Site("final")]
     context.progress.say(f"Reading the residual stream of {len(prompts)} prompts.")
-    streams = [
-        stream.float().cpu().numpy()
-        for stream in read_activations(context.runner, prompts, at, after).values()
-    ]
+    seen = read_activations(context.runner, prompts, at, after)
+    streams = [seen.pop(site).float().cpu().numpy() for site in after]
     spot = at.cumsum().reshape(at.shape) - 1
 
     rows: list[Row] = []
     places = list(_places(prompts, fits))
     with context.progress.step("probes", len(places) * (len(positions) + 1) * len(streams)) as advance:
         for place, having in places:
-            tokens, predicting = (
-                prompts.answer(having, place),
-                prompts.position(np.arange(len(prompts)), place),
-            )
+            tokens, predicting = prompts.answer(having, place), prompts.position(slice(None), place)
             shuffled = context.random.permutation(tokens[fits[having]])
             for name, where in (positions | {OWN_POSITION: predicting}).items():
                 for layer, stream in enumerate(streams):
