@@ -102,9 +102,10 @@ CREATE TABLE stored_neurons (
     direct_logit FLOAT,                 -- mean direct contribution to the right token's logit
     effect FLOAT NOT NULL,              -- mean |gradient * (activation - mean)| on a sample of fitting prompts
     rank INTEGER NOT NULL,              -- 1 has the largest effect in its run, place and layer
-    explained FLOAT,                    -- held-out variance that its labels explain together; NULL: no label
-    forced_token_explained FLOAT,       -- held-out variance that the token before the place explains alone
-    has_grid BOOLEAN NOT NULL,
+    explained FLOAT,                    -- held-out variance that its labels explain together; NULL: none but an echo
+    forced_token_explained FLOAT,       -- held-out variance that the answer tokens already written explain
+    is_top BOOLEAN NOT NULL,            -- the ingest kept its grid, and tried every family on it
+    has_grid BOOLEAN NOT NULL,          -- it is a top neuron, or was recorded later
     held_out_effect FLOAT NOT NULL,     -- the effect again, on held-out prompts: how far to trust the rank
     fitting_mean FLOAT NOT NULL,        -- mean activation over the fitting half
     period_a FLOAT, phase_a FLOAT, periodic_a FLOAT,    -- see `neuron_periods`
@@ -112,7 +113,7 @@ CREATE TABLE stored_neurons (
     period_result FLOAT, phase_result FLOAT, periodic_result FLOAT
 );
 
--- Read through the view `neuron_labels`.
+-- Read through the view `neuron_labels`. Except for an echo, variance explained is beyond the tokens already written.
 CREATE TABLE stored_labels (
     run VARCHAR NOT NULL,
     place INTEGER NOT NULL,
@@ -121,15 +122,18 @@ CREATE TABLE stored_labels (
     heuristic VARCHAR NOT NULL,
     polarity INTEGER NOT NULL,          -- +1: the neuron is higher where the heuristic holds; -1: lower
     explained FLOAT NOT NULL,           -- held-out variance explained by this label alone
-    turn INTEGER NOT NULL,              -- 1 for the primary label, then 2, 3, 4
+    turn INTEGER NOT NULL,              -- 1 for the primary label, then 2, 3, 4; an echo comes last
     added FLOAT NOT NULL,               -- held-out variance that it adds to the earlier labels
-    beyond_forced_token FLOAT NOT NULL, -- held-out variance that it adds to the token before the place
+    beyond_forced_token FLOAT NOT NULL, -- held-out variance that it adds to the tokens already written
+    is_echo BOOLEAN NOT NULL,           -- the answer tokens already written account for the label
+    active_inside BOOLEAN NOT NULL,     -- the neuron is further from zero where the heuristic holds than elsewhere
     baseline FLOAT NOT NULL,            -- the labels predict: baseline + the coefficients of those that hold
     coefficient FLOAT NOT NULL,
     overlap FLOAT,                      -- share of the k most extreme prompts among its k; needs a grid
     direct_score FLOAT,                 -- correlation of its swing with the weight on each prompt's answer
-    effect FLOAT NOT NULL,              -- the neuron's
-    rank INTEGER NOT NULL
+    effect FLOAT NOT NULL,              -- these three are the neuron's
+    rank INTEGER NOT NULL,
+    is_top BOOLEAN NOT NULL
 );
 
 -- The heuristics that a run's labels use.
@@ -410,12 +414,13 @@ SELECT
     CASE period_variable WHEN 'a' THEN phase_a WHEN 'b' THEN phase_b ELSE phase_result END AS phase
 FROM stored_neurons;
 
--- Up to four labels a neuron. A direct label promotes the answers that it fires for.
+-- Up to four labels a neuron, and an echo. A direct label promotes the answers that it fires for.
 CREATE VIEW neuron_labels AS
 SELECT
     run, model, operator, place, layer, neuron, heuristic, family, variable, polarity, explained, overlap,
-    turn = 1 AS is_primary, effect, rank, description, turn, added, beyond_forced_token, baseline,
-    coefficient, direct_score, direct_score >= 0.5 AS is_direct
+    turn = 1 AND NOT is_echo AS is_primary, effect, rank, description, turn, added, beyond_forced_token, baseline,
+    coefficient, direct_score, direct_score >= 0.5 AS is_direct, is_echo, is_top, active_inside,
+    if(active_inside, heuristic, 'NOT (' || heuristic || ')') AS active_when
 FROM stored_labels JOIN heuristics USING (run, heuristic) JOIN runs USING (run);
 
 CREATE VIEW heuristic_terms AS SELECT DISTINCT * EXCLUDE (run) FROM stored_terms;

@@ -12,7 +12,7 @@ import plotly.graph_objects as go
 from neuroncat.app import plots
 from neuroncat.app.plots import BLUE, DOWN, GREY, ORANGE, PALETTE, RED, SKY, UP
 from neuroncat.catalog import bags, survey
-from neuroncat.catalog.breakdown import Tally
+from neuroncat.catalog.breakdown import Breakdown
 from neuroncat.catalog.portrait import Portrait
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.reader import Catalog, RunName
@@ -89,9 +89,9 @@ def heuristic(reach: survey.Reach, run: Run) -> go.Figure:
     return _yes_or_no(reach.grid, run, "holds", {"no": "#f7f7f7", "yes": BLUE})
 
 
-def waterfall(tallied: Tally) -> go.Figure:
+def waterfall(grouped: Breakdown) -> go.Figure:
     """Groups of neurons adding up to a token's lead."""
-    steps = tallied.steps() | {"total": tallied.token.lead}
+    steps = grouped.steps() | {"total": grouped.token.lead}
     trace = go.Waterfall(
         orientation="h",
         y=[plots.inert(name) for name in steps],
@@ -110,16 +110,16 @@ def waterfall(tallied: Tally) -> go.Figure:
     return plots.figure([trace], "lead (logits)", "label (neurons)", 380, **layout)
 
 
-def votes(tallied: Tally, tokens: list[str], logits: np.ndarray) -> go.Figure:
-    """What each group adds to each answer token, from `tally.votes`."""
+def votes(grouped: Breakdown, tokens: list[str], logits: np.ndarray) -> go.Figure:
+    """What each group adds to each answer token, from `breakdown.votes`."""
     names = ("answer token", "label (neurons)", "logit above the mean")
-    drawn = plots.heatmap(logits, list(map(printable, tokens)), tallied.groups, names, height=340)
+    drawn = plots.heatmap(logits, list(map(printable, tokens)), grouped.groups, names, height=340)
     return drawn.update_yaxes(autorange="reversed")
 
 
-def vote_totals(tallied: Tally, tokens: list[str], logits: np.ndarray) -> go.Figure:
+def vote_totals(grouped: Breakdown, tokens: list[str], logits: np.ndarray) -> go.Figure:
     """The same summed over the groups, with the model's token picked out."""
-    colours = [UP if token == tallied.token.token else GREY for token in tokens]
+    colours = [UP if token == grouped.token.token else GREY for token in tokens]
     names, series = ("answer token", "logit above the mean"), {"all groups": logits.sum(0)}
     return plots.bars(list(map(printable, tokens)), series, names, [colours], height=340)
 
@@ -134,8 +134,8 @@ def heads(values: np.ndarray, measure: str) -> go.Figure:
 
 
 def coverage(catalog: Catalog, bag: bags.Bag) -> go.Figure:
-    """How many of a bag's labels hold on each prompt."""
-    return plots.operand_grid(bags.coverage(catalog, bag), _symbol(bag.run), "labels that hold", signed=False)
+    """How many of a bag's labels are active on each prompt."""
+    return plots.operand_grid(bags.coverage(catalog, bag), _symbol(bag.run), "active labels", signed=False)
 
 
 def ablation(results: Rows) -> go.Figure:

@@ -116,6 +116,7 @@ def _neurons(size: Size, book: Rulebook, random: Random) -> dict[str, pa.Table]:
             held_out_effect=own["effect"] * random.uniform(0.9, 1.1, count),
             explained=np.where(labels > 0, explained, np.nan),
             forced_token_explained=0,
+            is_top=rank <= size.top,
             has_grid=rank <= size.top,
         ),
         "stored_labels": table(
@@ -125,6 +126,9 @@ def _neurons(size: Size, book: Rulebook, random: Random) -> dict[str, pa.Table]:
             heuristic=rules[(first[owner] + turn) % len(rules)],
             polarity=polarity,
             turn=turn + 1,
+            is_echo=turn < 0,
+            active_inside=polarity > 0,
+            is_top=rank[owner] <= size.top,
             baseline=mean[owner],
             coefficient=polarity * np.sqrt(share) * 2,
             overlap=np.where(rank[owner] <= size.top, np.sqrt(share), np.nan),

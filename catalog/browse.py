@@ -2,36 +2,39 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any
+
+from sqlalchemy import ColumnElement, Select, and_, column, func, literal, or_, select, table, true, tuple_
+from sqlalchemy.types import NullType
 
 from neuroncat.catalog import compose
 from neuroncat.catalog.bags import Bag, Neuron, recipe_of
 from neuroncat.catalog.errors import NeuroncatError, check_count
-from neuroncat.catalog.heuristics import ADDS_NOTHING
+from neuroncat.catalog.heuristics.families import PLAIN_VARIABLES
 from neuroncat.catalog.store.grids import Grid
-from neuroncat.catalog.store.literals import listed, quoted
+from neuroncat.catalog.store.literals import as_text, listed
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run
-from neuroncat.catalog.tasks.arithmetic import parse_problem
+from neuroncat.catalog.tasks.arithmetic import Problems, parse_problem
 
+LAYER, NEURON, HEURISTIC = (column(name, NullType()) for name in ("layer", "neuron", "heuristic"))
+Condition = ColumnElement[bool]
 # Each order's key, largest first.
-ORDERS = {
-    "effect": "effect",
-    "strength": "strength",
-    "explained": "explained",
-    "direct logit": "direct_logit",
-    "position": "-layer",
+ORDERS: dict[str, ColumnElement[Any]] = {
+    "effect": column("effect"),
+    "strength": column("strength"),
+    "explained": column("explained"),
+    "direct logit": column("direct_logit"),
+    "position": -column("layer"),
 }
 
 
 @dataclass(frozen=True)
 class Filter:
-    """Which of a place's neurons to list. One label must meet all that is asked of labels.
-
-    Its conditions are SQL text, rather than parameters, so that they can be a bag's recipe.
-    """
+    """Which of a place's neurons to list. One label must meet all that is asked of labels."""
 
     run: Run
     place: int = 0
@@ -43,53 +46,81 @@ class Filter:
     with_grid: bool = False
     heuristic: str | None = None
     search: str = ""
+    echoes: bool = False  # only echoes, in place of every other label
+
+    def rows(self, name: str, *columns: Any) -> Select[Any]:
+        """From a table, the rows of this run and place."""
+        return select(*columns).select_from(table(name)).where(self._of_run, column("place") == self.place)
 
     @property
-    def on_neurons(self) -> list[str]:
+    def _of_run(self) -> Condition:
+        return column("run") == self.run.run
+
+    @property
+    def on_neurons(self) -> list[Condition]:
         """Conditions that suit both `neurons` and `neuron_labels`."""
-        conditions = [_neuron_search(self.search)]
-        if self.layers not in (None, (0, self.run.layers - 1)):
-            conditions.append("layer BETWEEN {:d} AND {:d}".format(*self.layers or ()))
+        conditions = _neuron_search(self.search)
+        if self.layers and self.layers != (0, self.run.layers - 1):
+            conditions.append(LAYER.between(*self.layers))
         if self.with_grid:
-            stored = f"SELECT layer, neuron FROM grids WHERE run = {quoted(self.run.run)} AND place = {self.place:d}"
-            conditions.append(f"(layer, neuron) IN ({stored})")
-        return list(filter(None, conditions))
-
-    @property
-    def on_heuristics(self) -> list[str]:
-        """Conditions that suit both `heuristics` and `neuron_labels`."""
-        conditions = [
-            f"{column} IN ({', '.join(map(quoted, values))})"
-            for column, values in (("family", self.families), ("variable", self.variables))
-            if values
-        ]
-        if self.heuristic is not None:
-            conditions.append(f"heuristic = {quoted(self.heuristic)}")
-        if self.search.strip() and not _neuron_search(self.search):
-            conditions.append(_heuristic_search(self.search, self.run))
+            conditions.append(tuple_(LAYER, NEURON).in_(self.rows("grids", LAYER, NEURON)))
         return conditions
 
     @property
-    def on_fit(self) -> list[str]:
-        return [f"explained >= {self.strength:g}"] * bool(self.strength) + ["turn = 1"] * self.primary
+    def on_heuristics(self) -> list[Condition]:
+        """Conditions that suit both `heuristics` and `neuron_labels`."""
+        lists = {"family": self.families, "variable": self.variables}
+        conditions: list[Condition] = [column(name).in_(values) for name, values in lists.items() if values]
+        if self.heuristic is not None:
+            conditions.append(self.heuristic == HEURISTIC)
+        if self.search.strip() and not _neuron_search(self.search) and not self._prompt:
+            conditions.append(_heuristic_search(self.search))
+        return conditions
 
     @property
-    def on_labels(self) -> list[str]:
-        return self.on_heuristics + self.on_fit
+    def on_fit(self) -> list[Condition]:
+        """Conditions that suit both `stored_labels` and `neuron_labels`."""
+        wanted = column("explained") >= self.strength, column("turn") == 1, column("is_echo")
+        conditions = list(compress(wanted, (self.strength, self.primary, self.echoes)))
+        if problem := self._prompt:
+            here = self._of_run, column("a") == int(problem.a[0]), column("b") == int(problem.b[0])
+            holding = select(HEURISTIC).select_from(table("prompt_heuristics")).where(*here)
+            conditions.append(HEURISTIC.in_(holding).self_group() == column("active_inside"))
+        return conditions
+
+    @property
+    def asks_for_labels(self) -> bool:
+        return bool(self.on_heuristics or self.on_fit)
 
     @property
     def condition(self) -> str:
-        """The filter as a condition on `neuron_labels`, for `neuroncat bag create --where`."""
-        return _all(self.on_labels + self.on_neurons)
+        """The filter as a condition on `neuron_labels`, which is a bag's recipe."""
+        return as_text(and_(true(), *self.on_heuristics, *self.on_fit, *self.on_neurons))
+
+    def labels(self, *columns: Any) -> Select[Any]:
+        """The matching rows of `stored_labels`. The view `neuron_labels` would join a million to their heuristics."""
+        found = self.rows("stored_labels", *columns).where(
+            *self.on_fit, *self.on_neurons, column("is_echo") == self.echoes
+        )
+        if conditions := self.on_heuristics:
+            rules = select(HEURISTIC).select_from(table("heuristics")).where(self._of_run, *conditions)
+            found = found.where(HEURISTIC.in_(rules))
+        return found
 
     @property
-    def labels(self) -> str:
-        """The rows that meet `condition`, without the view's join of a million labels to their heuristics."""
-        chosen = (
-            f"heuristic IN (SELECT heuristic FROM heuristics WHERE run = $run AND {_all(self.on_heuristics)})"
-        )
-        conditions = [chosen] * bool(self.on_heuristics) + self.on_fit + self.on_neurons
-        return f"stored_labels WHERE run = $run AND place = $place AND {_all(conditions)}"
+    def _prompt(self) -> Problems | None:
+        """The problem that the search names, if it does."""
+        try:
+            problem, run = parse_problem(re.sub(r"=\s*\d+\s*$", "", self.search)), self.run
+        except NeuroncatError:
+            return None
+        if problem.operator.name != run.operator:
+            raise NeuroncatError(f"run {run.run} is of {run.operator}, not of {problem.operator.name}")
+        if not all(run.operand_lo <= operand[0] <= run.operand_hi for operand in (problem.a, problem.b)):
+            raise NeuroncatError(
+                f"{self.search.strip()!r} is outside run {run.run}, whose operands are {run.operand_lo}-{run.operand_hi}"
+            )
+        return problem
 
 
 def find_neurons(
@@ -98,30 +129,22 @@ def find_neurons(
     """A page of the matching neurons, each with its first matching label, and how many match in all."""
     if order not in ORDERS:
         raise NeuroncatError(f"unknown order {order!r}: choose from {', '.join(ORDERS)}")
-    here, at = "run = $run AND place = $place", {"run": wanted.run.run, "place": wanted.place}
-    neurons = f"FROM stored_neurons WHERE {here} AND {_all(wanted.on_neurons)}"
-    if wanted.on_labels:
-        hits = (
-            "SELECT layer, neuron, min(turn) AS turn, arg_min(explained, turn) AS strength"
-            f" FROM {wanted.labels} GROUP BY ALL"
-        )
-        source = f"({neurons}) JOIN ({hits}) USING (layer, neuron)"
-    elif order == "strength":
-        primary = (
-            f"SELECT layer, neuron, turn, explained AS strength FROM stored_labels WHERE {here} AND turn = 1"
-        )
-        source = f"({neurons}) LEFT JOIN ({primary}) USING (layer, neuron)"
-    else:
-        source = f"(SELECT *, 1 AS turn {neurons})"
-    by_key = "key DESC NULLS LAST, layer, neuron"
+    turn = column("turn")
+    neurons = wanted.rows(
+        "stored_neurons", LAYER, NEURON, *map(column, ("effect", "explained", "direct_logit"))
+    )
+    first = func.min(turn).label("turn"), func.arg_min(column("explained"), turn).label("strength")
+    hits = wanted.labels(LAYER, NEURON, *first).group_by(LAYER, NEURON)
+    join = "JOIN" if wanted.asks_for_labels else "LEFT JOIN"
+    by_key = "key DESC NULLS LAST, effect DESC, layer, neuron"
     with catalog.session():
         page = catalog.sql(
-            f"WITH found AS MATERIALIZED (SELECT layer, neuron, turn, {ORDERS[order]} AS key FROM {source})"
+            f"WITH found AS MATERIALIZED (SELECT layer, neuron, turn, effect, {as_text(ORDERS[order])} AS key"
+            f" FROM ({as_text(neurons.where(*wanted.on_neurons))}) {join} ({as_text(hits)}) USING (layer, neuron))"
             " SELECT total, layer, neuron, turn FROM (SELECT count(*) AS total FROM found) LEFT JOIN"
             f" (FROM found ORDER BY {by_key} LIMIT $limit OFFSET $offset) ON true ORDER BY {by_key}",
             limit=limit,
             offset=offset,
-            **at,
         )
         found = [row for row in page if row["layer"] is not None]
         members = [Neuron(wanted.place, row["layer"], row["neuron"]) for row in found]
@@ -140,8 +163,7 @@ def describe(
             WHERE run = $run AND list_contains($neurons::INT[], neuron)
         )
         SELECT place, layer, neuron, polarity, description, heuristic, family, labels.explained AS strength,
-            own.explained, own.effect, own.rank, direct_logit, has_grid,
-            coalesce(beyond_forced_token < $nothing, false) AS reads_forced_token
+            own.explained, own.effect, own.rank, direct_logit, has_grid, is_echo
         FROM wanted JOIN (FROM stored_neurons WHERE run = $run AND list_contains($neurons::INT[], neuron)) AS own
         USING (place, layer, neuron)
         LEFT JOIN labels USING (place, layer, neuron, turn)
@@ -149,7 +171,6 @@ def describe(
         """,
         run=run.run,
         neurons=[neuron.neuron for neuron in neurons],
-        nothing=ADDS_NOTHING,
     )
 
 
@@ -180,7 +201,7 @@ def grids_of(catalog: Catalog, run: Run, neurons: Sequence[Neuron]) -> dict[Neur
 def bag_of(catalog: Catalog, wanted: Filter, limit: int) -> Bag:
     """The matching neurons with the largest effects."""
     check_count(limit, "the limit")
-    if wanted.on_labels:
+    if wanted.asks_for_labels:
         return compose.where(catalog, wanted.condition, wanted.run, wanted.place, limit)
     rows, _ = find_neurons(catalog, wanted, limit=limit)  # a condition on labels would lose the unlabelled
     recipe = recipe_of(f"neurons where {wanted.condition}", wanted.place, limit)
@@ -202,15 +223,18 @@ def neurons_in(rows: Sequence[Row]) -> list[Neuron]:
 
 def find_heuristics(catalog: Catalog, wanted: Filter) -> Rows:
     """The heuristics of the matching labels, first those that explain the most of neurons that matter."""
+    figures = {
+        "neurons": func.count(),
+        "best": func.max(column("explained")),
+        "importance": func.sum(column("effect").op("*")(column("added"))),
+    }
+    counted = wanted.labels(HEURISTIC, *(value.label(name) for name, value in figures.items())).group_by(
+        HEURISTIC
+    )
     return catalog.sql(
-        f"""
-        SELECT description, heuristic, family, variable, prompts, neurons, best, importance FROM heuristics JOIN (
-            SELECT heuristic, count(*) AS neurons, max(explained) AS best, sum(effect * added) AS importance
-            FROM {wanted.labels} GROUP BY ALL
-        ) USING (heuristic) WHERE run = $run ORDER BY importance DESC, heuristic
-        """,
+        f"SELECT description, heuristic, family, variable, prompts, {', '.join(figures)} FROM heuristics"
+        f" JOIN ({as_text(counted)}) USING (heuristic) WHERE run = $run ORDER BY importance DESC, heuristic",
         run=wanted.run.run,
-        place=wanted.place,
     )
 
 
@@ -220,41 +244,31 @@ def vocabulary(catalog: Catalog, run: Run) -> tuple[list[str], list[str]]:
     return sorted({row["family"] for row in rows}), sorted({row["variable"] for row in rows})
 
 
-def _neuron_search(text: str) -> str | None:
-    """ "L31 N12", a list of such, "L31" or "N12"."""
+def _neuron_search(text: str) -> list[Condition]:
+    """A condition for "L31 N12", a list of such, "L31" or "N12"; none for other text."""
     if alone := re.fullmatch(r"\s*(l|layer|n|neuron)\s*(\d{1,9})\s*", text, re.IGNORECASE):
-        return f"{'layer' if alone[1][0] in 'lL' else 'neuron'} = {int(alone[2])}"
-    with suppress(NeuroncatError):
-        either = (
-            f"layer = {layer} AND neuron = {neuron}" for _, layer, neuron in compose.parse_neurons(text)
-        )
-        return f"({' OR '.join(either)})"
-    return None
-
-
-def _heuristic_search(text: str, run: Run) -> str:
-    """A modulus, a number that a range or a value covers, a prompt, or else words."""
-    text = " ".join(text.lower().split())
-    terms = "heuristic IN (SELECT heuristic FROM heuristic_terms WHERE {})"
-    if modulo := re.fullmatch(r"(a|b|result)? ?(?:mod|modulo|%) ?(\d{1,9})", text):
-        variable = f" AND variable = '{modulo[1]}'" if modulo[1] else ""
-        return terms.format(f"modulus = {int(modulo[2])}{variable}")
-    if re.fullmatch(r"\d{1,18}", text):
-        covers = "{0} BETWEEN coalesce(lo, {0}) AND coalesce(hi, {0}) AND coalesce(lo, hi) IS NOT NULL OR {0} IN among"
-        return terms.format(f"variable IN ('a', 'b', 'result') AND ({covers.format(int(text))})")
+        return [(LAYER if alone[1][0] in "lL" else NEURON) == int(alone[2])]
     try:
-        problem = parse_problem(re.sub(r"= ?\d+$", "", text))
+        return [tuple_(LAYER, NEURON).in_([neuron[1:] for neuron in compose.parse_neurons(text)])]
     except NeuroncatError:
-        return f"contains(lower(concat_ws('; ', description, heuristic, family)), {quoted(text)})"
-    if problem.operator.name != run.operator:
-        raise NeuroncatError(f"run {run.run} is of {run.operator}, not of {problem.operator.name}")
-    if not all(run.operand_lo <= operand[0] <= run.operand_hi for operand in (problem.a, problem.b)):
-        raise NeuroncatError(
-            f"{text!r} is outside run {run.run}, whose operands are {run.operand_lo}-{run.operand_hi}"
+        return []
+
+
+def _heuristic_search(text: str) -> Condition:
+    """A modulus, a number that a range or a value covers, or else words."""
+    text, variable = " ".join(text.lower().split()), column("variable", NullType())
+    terms = select(HEURISTIC).select_from(table("heuristic_terms"))
+    if modulo := re.fullmatch(r"(a|b|result)? ?(?:mod|modulo|%) ?(\d{1,9})", text):
+        named = variable == modulo[1] if modulo[1] else true()
+        return HEURISTIC.in_(terms.where(column("modulus") == int(modulo[2]), named))
+    if re.fullmatch(r"\d{1,18}", text):
+        number, lo, hi = literal(int(text)), column("lo", NullType()), column("hi", NullType())
+        in_range = and_(
+            number.between(func.coalesce(lo, number), func.coalesce(hi, number)),
+            func.coalesce(lo, hi).is_not(None),
         )
-    prompt = f"run = {quoted(run.run)} AND a = {problem.a[0]} AND b = {problem.b[0]}"
-    return f"heuristic IN (SELECT heuristic FROM prompt_heuristics WHERE {prompt})"
-
-
-def _all(conditions: list[str]) -> str:
-    return " AND ".join(conditions) or "true"
+        covers = or_(in_range, func.list_contains(column("among"), number))
+        return HEURISTIC.in_(terms.where(variable.in_(PLAIN_VARIABLES), covers))
+    return func.contains(
+        func.lower(func.concat_ws("; ", column("description"), HEURISTIC, column("family"))), text
+    )

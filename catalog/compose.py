@@ -8,6 +8,7 @@ import numpy as np
 
 from neuroncat.catalog.bags import Bag, Neuron, Pair, recipe_of
 from neuroncat.catalog.errors import NeuroncatError, check_count
+from neuroncat.catalog.heuristics.labels import Label
 from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.runs import Run
@@ -15,22 +16,27 @@ from neuroncat.catalog.store.weights import answer_columns, weights_on_answers
 from neuroncat.catalog.tasks.arithmetic import Problems, parse_problem
 
 DEFAULT_LIMIT = 50
+# A condition on labels, given the heuristics that hold on a prompt.
+ACTIVE = "(heuristic IN (SELECT unnest($holding::VARCHAR[]))) = active_inside"
 
 
 def where(
     catalog: Catalog, condition: str, run: RunName = None, place: int | None = None, limit: int | None = None
 ) -> Bag:
-    """The neurons with a label that meets a SQL condition on `neuron_labels`, largest effect first."""
+    """The neurons with a label that meets a SQL condition on `neuron_labels`, largest effect first.
+
+    Echoes count only if the condition names `is_echo`.
+    """
     run = catalog.run(run)
     catalog.check_condition(condition, "neuron_labels", "family = 'modulo'")
-    neurons = _labelled(catalog, run, place, limit, f"({condition}\n)")
+    neurons = _labelled(catalog, run, place, limit, f"({condition}\n)", echoes="is_echo" in condition.lower())
     return Bag(run, neurons, recipe_of(f"where {condition}", place, limit))
 
 
 def for_prompt(
     catalog: Catalog, text: str, run: RunName = None, place: int | None = None, limit: int | None = None
 ) -> Bag:
-    """The neurons with a label that holds on one prompt, largest effect first."""
+    """The neurons that a label calls active on one prompt, largest effect first."""
     problem = parse_problem(text)
     run, limit = catalog.run(run, problem.operator.name), DEFAULT_LIMIT if limit is None else limit
     found = catalog.sql(
@@ -43,10 +49,9 @@ def for_prompt(
         raise NeuroncatError(
             f"{text.strip()!r} is outside run {run.run}, whose operands are {run.operand_lo}-{run.operand_hi}"
         )
-    holding = [text for text, rule in catalog.heuristics(run).items() if rule.mask(problem)[0]]
-    condition = f"place < {len(found[0]['answer_ids'])} AND heuristic IN (SELECT unnest($holding::VARCHAR[]))"
+    condition = f"place < {len(found[0]['answer_ids'])} AND {ACTIVE}"
     shown = f"{problem.a[0]} {problem.operator.symbol} {problem.b[0]}"
-    neurons = _labelled(catalog, run, place, limit, condition, holding=holding)
+    neurons = _labelled(catalog, run, place, limit, condition, holding=catalog.holding(run, problem))
     return Bag(run, neurons, recipe_of(f"prompt {shown}", place, limit), shown, _pairs(problem))
 
 
@@ -72,20 +77,17 @@ def for_prompts(
                 f"every prompt with a place {place} meets {condition!r}, so no neuron swings on them"
             )
         scores = _swing_scores(catalog, run, place, chosen & ~held_out)
-        labels = _labelled(
-            catalog,
-            run,
-            place,
-            None,
-            f"(layer, neuron) IN (SELECT layer, neuron FROM grids WHERE run = $run AND place = {place})",
-        )
-        best = list(islice((neuron for neuron in scores if neuron in labels), limit))
-        rules = catalog.heuristics(run, [text for neuron in best for text in labels[neuron]])
-    masks = {text: rule.mask(problems) for text, rule in rules.items()}
-    typical = {text for text, mask in masks.items() if mask[chosen].mean() > mask[~chosen].mean() + 0.1}
+        labelled = _labelled(catalog, run, place, None, "is_top")
+        best = list(islice((neuron for neuron in scores if neuron in labelled), limit))
+        fits = catalog.fits(run, best)
+
+    def typical(label: Label) -> bool:
+        active = label.active(problems)
+        return active[chosen].mean() > active[~chosen].mean() + 0.1
+
     neurons = {
-        neuron: tuple(text for text in labels[neuron] if text in typical) or labels[neuron][:1]
-        for neuron in best
+        neuron: tuple(label.rule.sql for label in [*filter(typical, fit.real)] or fit.real[:1])
+        for neuron, fit in zip(best, fits, strict=True)
     }
     return Bag(
         run, neurons, recipe_of(f"for {condition}", place, limit), condition, _pairs(everything.take(target))
@@ -166,7 +168,13 @@ def _swing_scores(catalog: Catalog, run: Run, place: int, chosen: np.ndarray) ->
 
 
 def _labelled(
-    catalog: Catalog, run: Run, place: int | None, limit: int | None, condition: str, **parameters: object
+    catalog: Catalog,
+    run: Run,
+    place: int | None,
+    limit: int | None,
+    condition: str,
+    echoes: bool = False,
+    **parameters: object,
 ) -> dict[Neuron, tuple[str, ...]]:
     if place is not None:
         catalog.check_place(run, place)
@@ -174,7 +182,9 @@ def _labelled(
         check_count(limit, "--limit")
     rows = catalog.sql(
         f"""
-        WITH neuron_labels AS (FROM main.neuron_labels WHERE run = $run AND place = coalesce($place, place)),
+        WITH neuron_labels AS (
+            FROM main.neuron_labels WHERE run = $run AND place = coalesce($place, place) AND ($echoes OR NOT is_echo)
+        ),
         chosen AS MATERIALIZED (SELECT place, layer, neuron, heuristic, turn, effect FROM neuron_labels WHERE {condition}),
         kept AS (SELECT DISTINCT effect, place, layer, neuron FROM chosen ORDER BY 1 DESC, 2, 3, 4 LIMIT $limit)
         SELECT place, layer, neuron, list(heuristic ORDER BY turn) AS heuristics FROM chosen SEMI JOIN kept
@@ -183,6 +193,7 @@ def _labelled(
         run=run.run,
         place=place,
         limit=limit,
+        echoes=echoes,
         **parameters,
     )
     return {Neuron(row["place"], row["layer"], row["neuron"]): tuple(row["heuristics"]) for row in rows}

@@ -11,14 +11,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from neuroncat.catalog.errors import NeedsModelError, check_count
-from neuroncat.catalog.store.literals import listed
+from neuroncat.catalog.errors import NeedsModelError, NeuroncatError, check_count
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows, printable
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.tasks.arithmetic import Problems, parse_problem
 
 COUNT = 5  # neurons shown that raised a token, and as many that lowered it
+READING = (
+    "These are direct paths to the logits only: a part that acts through later layers can be missing, or have the"
+    " other sign.\nA label in brackets is not active on this prompt. BREAKS: here the neuron goes against that label."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +55,11 @@ class Explanation:
     tokens: list[TokenExplanation]  # in reading order
     live: bool  # the model was run, so every neuron and head is covered
 
+    def at(self, place: int) -> TokenExplanation:
+        if not 0 <= place < len(self.tokens):
+            raise NeuroncatError(f"this answer has places 0-{len(self.tokens) - 1}, not {place}")
+        return self.tokens[-1 - place]
+
     def rows(self, catalog: Catalog, count: int = COUNT) -> Rows:
         """For each token: the parts that raised and lowered it most, then the rest. They add up to its logit."""
         check_count(count, "--count")
@@ -65,9 +73,15 @@ class Explanation:
         lines = [
             printable(
                 f"{problem.a[0]} {problem.operator.symbol} {problem.b[0]}: the model says {self.answer} ({verdict})"
-            )
+            ),
+            READING,
         ]
-        for token in self.tokens:
+        for at, token in enumerate(self.tokens):
+            if any(earlier.token != earlier.right_token for earlier in self.tokens[:at]):
+                written = "".join(earlier.right_token for earlier in self.tokens[:at])
+                lines.append(
+                    f"\nThe model went wrong before this token, so it is fed the right {written!r} instead."
+                )
             rival = (
                 "the average answer token"
                 if token.token == token.right_token
@@ -77,12 +91,23 @@ class Explanation:
                 f"\nPlace {token.place}: {token.token!r} has logit {token.logit:.2f},"
                 f" a lead of {token.lead:.2f} over {rival}"
             )
-            own = (row | {"labels": _shortened(row["labels"])} for row in rows if row["place"] == token.place)
-            lines.append(Rows(own, _COLUMNS[2:]).to_table().rstrip())
+            own = (row | {"labels": _shortened(row)} for row in rows if row["place"] == token.place)
+            lines.append(Rows(own, _COLUMNS[2:-1]).to_table().rstrip())
         return "\n".join(lines) + "\n"
 
 
-_COLUMNS = ("place", "token", "part", "layer", "index", "activation", "direct_logit", "lead", "labels")
+_COLUMNS = (
+    "place",
+    "token",
+    "part",
+    "layer",
+    "index",
+    "activation",
+    "direct_logit",
+    "lead",
+    "labels",
+    "breaks_label",
+)
 
 
 def explain(catalog: Catalog, text: str, run: RunName = None) -> Explanation:
@@ -103,7 +128,7 @@ def explain(catalog: Catalog, text: str, run: RunName = None) -> Explanation:
     for token in explained:
         said += token.token
         if token.token != token.right_token:
-            said += "..." if token.token.strip().isdecimal() and token.place else ""
+            said += "..." if token.token.strip().isdecimal() and run.checks_stop else ""
             break
     else:
         said += "" if prompt[0]["correct"] else tokens[prompt[0]["next_id"]]["token"] + "..."
@@ -176,27 +201,20 @@ def _token_rows(token: TokenExplanation, count: int) -> list[Row]:
 
 
 def _add_labels(catalog: Catalog, explanation: Explanation, rows: Sequence[Row]) -> None:
-    """Each label with its polarity, in brackets if it does not hold on this prompt."""
-    shown = listed("place, layer, neuron", [(row["place"], row["layer"], row["index"]) for row in rows])
-    with catalog.session():
-        labels = catalog.sql(
-            "SELECT place, layer, neuron, heuristic, polarity FROM stored_labels"
-            f" SEMI JOIN {shown} USING (place, layer, neuron) WHERE run = $run ORDER BY turn",
-            run=explanation.run.run,
+    """Each label from its active side, in brackets if it does not call the neuron active on this prompt."""
+    problem = explanation.problem
+    fits = catalog.fits(explanation.run, [(row["place"], row["layer"], row["index"]) for row in rows])
+    for row, fit in zip(rows, fits, strict=True):
+        labels = fit.real or fit.labels
+        row["labels"] = "; ".join(
+            label.words if label.active(problem)[0] else f"[{label.words}]" for label in labels
         )
-        rules = catalog.heuristics(explanation.run, [label["heuristic"] for label in labels])
-    texts: dict[tuple[int, int, int], list[str]] = {}
-    for label in labels:
-        text = f"{'high' if label['polarity'] > 0 else 'low'} if {label['heuristic']}"
-        holds = rules[label["heuristic"]].mask(explanation.problem)[0]
-        texts.setdefault((label["place"], label["layer"], label["neuron"]), []).append(
-            text if holds else f"[{text}]"
-        )
-    for row in rows:
-        row["labels"] = "; ".join(texts.get((row["place"], row["layer"], row["index"]), ()))
+        row["breaks_label"] = bool(fit.broken(problem, row["activation"])[0])
 
 
-def _shortened(labels: str | None) -> str:
-    """For a table: the first two labels that hold or, if none does, the primary one."""
-    every = (labels or "").split("; ")
+def _shortened(row: Row) -> str:
+    """For a table: the first two labels that are active here or, if none is or it is broken, the primary one."""
+    every = (row["labels"] or "").split("; ")
+    if row["breaks_label"]:
+        return f"BREAKS {every[0]}"
     return "; ".join([label for label in every if not label.startswith("[")][:2] or every[:1])

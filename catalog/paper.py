@@ -63,7 +63,7 @@ def paper_labels(catalog: Catalog, place: int = 0, run: RunName = None) -> Rows:
                     for at in np.flatnonzero(scores.max(1) >= THRESHOLD)
                 ]
     with catalog.session(write=True) as connection:
-        remove(connection, "paper_labels", run=run.run, place=place)
+        remove(connection, "paper_labels", run=catalog.run(run).run, place=place)
         insert(connection, "paper_labels", rows, run=run.run, place=place)
 
     def shares(family: str, variable: str) -> Row:

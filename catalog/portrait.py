@@ -7,7 +7,7 @@ import numpy as np
 
 from neuroncat.catalog.bags import Neuron, neuron_rows
 from neuroncat.catalog.errors import NeedsModelError
-from neuroncat.catalog.heuristics import ADDS_NOTHING, Heuristic, Residues
+from neuroncat.catalog.heuristics import Heuristic, Residues
 from neuroncat.catalog.heuristics.families import PLAIN_VARIABLES
 from neuroncat.catalog.store.grids import LEVELS, Grid
 from neuroncat.catalog.store.reader import Catalog, RunName
@@ -24,7 +24,7 @@ class Portrait:
     run: Run
     neuron: Neuron
     facts: Row  # its row of `neurons`
-    labels: Rows  # its rows of `neuron_labels`, the primary first
+    labels: Rows  # its rows of `neuron_labels`, the primary first and echoes last
     rules: list[Heuristic]  # of those labels
     predicted: Grid
     grid: Grid | None
@@ -77,7 +77,7 @@ class Portrait:
         half_step = np.ptp(values) / (LEVELS - 1) / 2 or 0.5
         edges = np.linspace(values.min() - half_step, values.max() + half_step, BINS + 1)
         groups = {"prompts": values}
-        if self.rules:
+        if self.labels and not self.labels[0]["is_echo"]:
             holds = self.rules[0].mask(self.problems)
             groups = {"primary label holds": values[holds], "other prompts": values[~holds]}
         return (edges[:-1] + edges[1:]) / 2, {
@@ -98,10 +98,9 @@ def portrait(catalog: Catalog, layer: int, neuron: int, place: int = 0, run: Run
         predicted = catalog.predicted_grid(layer, neuron, place, run)
         [facts] = neuron_rows(catalog, run, [own])
         labels = catalog.sql(
-            "SELECT *, beyond_forced_token < $nothing AS reads_forced_token FROM neuron_labels"
-            " WHERE run = $run AND place = $place AND layer = $layer AND neuron = $neuron ORDER BY turn",
+            "FROM neuron_labels"
+            " WHERE run = $run AND place = $place AND layer = $layer AND neuron = $neuron ORDER BY is_echo, turn",
             run=run.run,
-            nothing=ADDS_NOTHING,
             **own._asdict(),
         )
         rules = catalog.heuristics(run, [label["heuristic"] for label in labels])
@@ -140,17 +139,15 @@ def elsewhere(catalog: Catalog, of: Portrait) -> Rows:
     """The same neuron of the same weights in every other place and run, with its primary label there."""
     return catalog.sql(
         """
-        SELECT run, operator, place, polarity, description, strength, effect, rank,
-            coalesce(beyond_forced_token < $nothing, false) AS reads_forced_token
+        SELECT run, operator, place, polarity, description, strength, effect, rank, is_echo
         FROM (SELECT run, place, effect, rank FROM stored_neurons WHERE layer = $layer AND neuron = $neuron)
         JOIN runs USING (run) LEFT JOIN (
-            SELECT run, place, polarity, description, explained AS strength, beyond_forced_token
-            FROM neuron_labels WHERE layer = $layer AND neuron = $neuron AND is_primary
+            SELECT run, place, polarity, description, explained AS strength, is_echo
+            FROM neuron_labels WHERE layer = $layer AND neuron = $neuron AND turn = 1
         ) USING (run, place)
         WHERE weights = $weights AND (run, place) != ($run, $place) ORDER BY run != $run, created, run, place
         """,
         run=of.run.run,
         weights=of.run.weights,
-        nothing=ADDS_NOTHING,
         **of.neuron._asdict(),
     )

@@ -39,7 +39,8 @@ def similar(catalog: Catalog, layer: int, neuron: int, place: int = 0, run: RunN
             SELECT layer, neuron, correlation, heuristic, polarity, explained
             FROM (SELECT unnest($layers::INT[]) AS layer, unnest($neurons::INT[]) AS neuron,
                 unnest($correlations::DOUBLE[]) AS correlation)
-            LEFT JOIN (FROM stored_labels WHERE run = $run AND place = $place AND turn = 1) USING (layer, neuron)
+            LEFT JOIN (FROM stored_labels WHERE run = $run AND place = $place AND turn = 1 AND NOT is_echo)
+            USING (layer, neuron)
             ORDER BY abs(correlation) DESC
             """,
             **{
@@ -53,8 +54,9 @@ def similar(catalog: Catalog, layer: int, neuron: int, place: int = 0, run: RunN
 def clusters(
     catalog: Catalog, place: int = 0, run: RunName = None, below: float = 0.3, count: int = 12
 ) -> Rows:
-    """Group the most important neurons whose labels explain less than `below`, by the likeness of their grids.
+    """Group the most important of the poorly explained neurons by the likeness of their grids.
 
+    Those are the top neurons whose labels and written tokens together explain less than `below`.
     Clusters are numbered by total effect. `likeness` is a member's mean |correlation| with the others.
     """
     from scipy.cluster.hierarchy import cut_tree, linkage
@@ -65,8 +67,8 @@ def clusters(
     run = catalog.run(run)
     catalog.check_place(run, place)
     rows = catalog.sql(
-        "FROM (SELECT layer, neuron, effect, explained FROM stored_neurons WHERE run = $run AND place = $place AND has_grid"
-        " AND std_activation > 0 AND coalesce(explained, 0) < $below"
+        "FROM (SELECT layer, neuron, effect, explained FROM stored_neurons WHERE run = $run AND place = $place AND is_top"
+        " AND std_activation > 0 AND coalesce(explained, 0) + greatest(forced_token_explained, 0) < $below"
         " ORDER BY effect DESC LIMIT $most) ORDER BY layer, neuron",
         run=run.run,
         place=place,

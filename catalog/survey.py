@@ -7,11 +7,12 @@ import numpy as np
 from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.browse import neurons_in
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.heuristics import NO_ECHO, Heuristic
+from neuroncat.catalog.heuristics import Heuristic
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows
-from neuroncat.catalog.tasks.arithmetic import Problems, find_operator
+from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.tasks.arithmetic import Problems, find_operator, parse_problem
 
 UNLABELLED = "no label"
 HEAD_MEASURES = ("direct_logit", "effect", "attention_to_a", "attention_to_operator", "attention_to_b")
@@ -30,13 +31,12 @@ def families_by_layer(catalog: Catalog, place: int = 0, run: RunName = None) -> 
     rows = catalog.sql(
         """
         SELECT coalesce(family, $unlabelled) AS family, layer, count(*) AS neurons
-        FROM (SELECT layer, neuron FROM stored_neurons WHERE run = $run AND place = $place AND rank <= $top)
-        LEFT JOIN (FROM neuron_labels WHERE run = $run AND place = $place AND rank <= $top AND is_primary)
+        FROM (SELECT layer, neuron FROM stored_neurons WHERE run = $run AND place = $place AND is_top)
+        LEFT JOIN (FROM neuron_labels WHERE run = $run AND place = $place AND is_top AND is_primary)
         USING (layer, neuron) GROUP BY ALL
         """,
         run=run.run,
         place=place,
-        top=run.top,
         unlabelled=UNLABELLED,
     )
     counts = {row["family"]: np.zeros(run.layers, dtype=int) for row in rows}
@@ -49,9 +49,9 @@ def best_examples(catalog: Catalog, place: int = 0, run: RunName = None, count: 
     """Top neurons that matter and that one label describes well, of as many kinds of rule as there are."""
     return neurons_in(
         catalog.sql(
-            f"""
+            """
             SELECT place, layer, neuron, explained ** 4 * sqrt(effect) AS score FROM neuron_labels
-            WHERE run = $run AND place = $place AND is_primary AND overlap IS NOT NULL AND {NO_ECHO}
+            WHERE run = $run AND place = $place AND is_primary AND is_top
             ORDER BY row_number() OVER (PARTITION BY family, variable ORDER BY score DESC, layer, neuron), score DESC
             LIMIT $count
             """,
@@ -85,7 +85,7 @@ def leading_heads(catalog: Catalog, place: int = 0, run: RunName = None, count: 
 
 @dataclass(frozen=True, eq=False)
 class Reach:
-    """The prompts of a run on which a heuristic holds."""
+    """The prompts of a place on which a heuristic holds."""
 
     rule: Heuristic
     grid: Grid  # 1 where it holds
@@ -96,11 +96,34 @@ class Reach:
         return self.prompts.take(np.sort(np.random.default_rng(0).permutation(len(self.prompts))[:count]))
 
 
-def reach(catalog: Catalog, heuristic: str, run: RunName = None) -> Reach:
+def reach(catalog: Catalog, heuristic: str, run: RunName = None, place: int = 0) -> Reach:
     with catalog.session():
         run = catalog.run(run)
         if not (rule := catalog.heuristics(run, [heuristic]).get(heuristic)):
             raise NeuroncatError(f"run {run.run} has no heuristic {heuristic!r}")
-        problems, _ = catalog.problems(run)
-        holds, correct = rule.mask(problems), catalog.matching("correct", run)
+        problems, _ = catalog.problems(run, place)
+        correct = catalog.matching("correct", run)[catalog.matching(f"len(answer_ids) > {place:d}", run)]
+    holds = rule.mask(problems)
     return Reach(rule, Grid.of(run, problems, holds), problems.take(holds), correct[holds])
+
+
+def run_for(catalog: Catalog, text: str, near: Run) -> Run:
+    """The run to explain a prompt in: this one or, for another operator, the first with the same weights."""
+    operator = parse_problem(text).operator.name
+    for run in (near, *catalog.runs()):
+        if (run.weights, run.operator) == (near.weights, operator):
+            return run
+    raise NeuroncatError(
+        f"this model has no run of {operator}: add one with `neuroncat ingest --ops {operator}`"
+    )
+
+
+def sample_prompt(catalog: Catalog, run: Run) -> tuple[int, int]:
+    """Operands from the middle of the grid, of a prompt that the model gets right if there is one."""
+    [row] = catalog.sql(
+        "SELECT a, b FROM prompts WHERE run = $run ORDER BY correct DESC, abs(a - $a) + abs(b - $b), a, b LIMIT 1",
+        run=run.run,
+        a=run.operand_lo + run.side * 59 // 100,
+        b=run.operand_lo + run.side * 36 // 100,
+    )
+    return row["a"], row["b"]

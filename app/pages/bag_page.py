@@ -161,9 +161,7 @@ def _results(view: View, done: list[dict[str, Any]]) -> None:
 def _ablate(view: View, bag: Bag) -> None:
     left, middle, right = st.columns([3, 1, 1])
     own = (
-        "Default: the prompts that it was made for"
-        if bag.target
-        else "Default: where any of its heuristics holds"
+        "Default: the prompts that it was made for" if bag.target else "Default: where its labels are active"
     )
     on = left.text_input("Matching prompts, as a SQL condition on `prompts`", placeholder=own).strip() or None
     mode = middle.selectbox("Set neurons to", ["mean", "zero"])

@@ -18,7 +18,7 @@ def label_words(row: Row) -> str:
     if row["description"] is None:
         return "No label"
     words = f"{'High' if row['polarity'] > 0 else 'Low'} when {row['description']}"
-    return words + (" (adds nothing to the forced token)" if row["reads_forced_token"] else "")
+    return f"Echo of the written tokens: {words[0].lower()}{words[1:]}" if row["is_echo"] else words
 
 
 def neuron_name(layer: int, neuron: int) -> str:

@@ -8,17 +8,16 @@ import streamlit as st
 from neuroncat.app.pages import cards, parts, saving
 from neuroncat.app.pages import view as address
 from neuroncat.app.pages.terms import TERMS
-from neuroncat.app.pages.view import View
+from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import browse, compose
 from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.browse import Filter
-from neuroncat.catalog.memo import remembered
 from neuroncat.catalog.store.rows import Rows
 
 SIZES = {"Gallery": 24, "Table": 200}
 SEARCH = (
     "`L31 N12` or `L31`: those neurons. `mod 10`: rules with that modulus. `150`: ranges and values that cover it. "
-    "`36 + 59`: rules that hold on it. Anything else: rules with those words."
+    "`36 + 59`: labels that are active on it. Anything else: rules with those words."
 )
 
 
@@ -58,9 +57,9 @@ def show(view: View) -> None:
 
 
 def heuristic_filter(view: View) -> Filter:
-    """Search, family and variable, in a row."""
+    """Search, family, variable and echoes, in a row."""
     families, variables = remembered(browse.vocabulary, view.catalog, view.run)
-    left, middle, right = st.columns([5, 3, 3])
+    left, middle, right, last = st.columns([5, 3, 3, 1.6], vertical_alignment="bottom")
     with left:
         search = address.text("Search", "search", placeholder="L31 N12, mod 10, 150, 36 + 59", help=SEARCH)
     with middle:
@@ -69,7 +68,11 @@ def heuristic_filter(view: View) -> Filter:
         variable = address.choices(
             "Variable", "variable", variables, placeholder="Any", help=TERMS["variable"]
         )
-    return Filter(view.run, view.place, families=tuple(family), variables=tuple(variable), search=search)
+    with last:
+        echoes = address.switch("Echoes", "echoes", help=TERMS["echo"])
+    return Filter(
+        view.run, view.place, families=tuple(family), variables=tuple(variable), search=search, echoes=echoes
+    )
 
 
 def _filter(view: View) -> Filter:

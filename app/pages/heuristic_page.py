@@ -8,9 +8,8 @@ from neuroncat.app import figures
 from neuroncat.app.pages import cards, parts
 from neuroncat.app.pages.gallery_page import heuristic_filter
 from neuroncat.app.pages.terms import TERMS
-from neuroncat.app.pages.view import View
+from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import browse, survey
-from neuroncat.catalog.memo import remembered
 from neuroncat.catalog.store.rows import Rows
 
 GALLERY = 12
@@ -29,7 +28,7 @@ def show(view: View) -> None:
         else:
             parts.notice("No heuristic matches at this place.")
         if chosen := st.query_params.get("heuristic", rows[0]["heuristic"] if rows else None):
-            _rule(view, chosen)
+            _rule(view, chosen, wanted.echoes)
 
 
 def _table(rows: Rows, key: str) -> None:
@@ -61,9 +60,9 @@ def _table(rows: Rows, key: str) -> None:
     )
 
 
-def _rule(view: View, heuristic: str) -> None:
-    reach = survey.reach(view.catalog, heuristic, view.run)
-    wanted = browse.Filter(view.run, view.place, heuristic=heuristic)
+def _rule(view: View, heuristic: str, echoes: bool) -> None:
+    reach = survey.reach(view.catalog, heuristic, view.run, view.place)
+    wanted = browse.Filter(view.run, view.place, heuristic=heuristic, echoes=echoes)
     rows, total = remembered(browse.find_neurons, view.catalog, wanted, "strength", GALLERY)
     drawn, _ = remembered(
         browse.find_neurons, view.catalog, replace(wanted, with_grid=True), "strength", GALLERY
@@ -75,7 +74,7 @@ def _rule(view: View, heuristic: str) -> None:
     with right:
         parts.facts(
             {
-                "Prompts": f"{len(reach.prompts):,} of {view.run.prompts:,}",
+                "Prompts": f"{len(reach.prompts):,} of {(~reach.grid.missing).sum():,}",
                 "Accuracy on them": parts.percent(reach.correct.mean() if len(reach.prompts) else None),
                 f"Neurons at place {view.place}": f"{total:,}",
             }
@@ -85,7 +84,7 @@ def _rule(view: View, heuristic: str) -> None:
         links = [cards.prompt_link(view, *each) for each in zip(some.a, some.b, some.result, strict=True)]
         parts.note("A sample of its prompts:")
         st.html(parts.tag("div", *links, kind="gallery"))
-    everything = parts.link(view.link("neurons", heuristic=heuristic), f"Browse all {total:,}")
+    everything = parts.link(view.link("neurons", heuristic=heuristic, echoes=echoes), f"Browse all {total:,}")
     parts.section(
         "Its neurons", f"Those {'with a stored grid ' * bool(drawn)}that it describes best. ", everything, "."
     )

@@ -21,10 +21,9 @@ from neuroncat.app.pages import (
     study_page,
 )
 from neuroncat.app.pages.terms import TERMS
-from neuroncat.app.pages.view import View
+from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.memo import remembered, stamp
-from neuroncat.catalog.store.paths import DEFAULT_PATH
+from neuroncat.catalog.store.paths import DEFAULT_PATH, stamp
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.studies.results import list_studies
@@ -76,7 +75,7 @@ def frame(show: Callable[[View], None], catalog: Catalog, read_only: bool) -> No
     try:
         with st.container(key="hidden-watch"):
             runs = runs_of(catalog)
-            watch(catalog, stamp(catalog), runs)
+            watch(catalog, stamp(catalog.path), runs)
         if runs:
             show(View(catalog, *choose(catalog, runs), read_only))
         elif catalog.path.exists() and list_studies(catalog):
@@ -96,7 +95,7 @@ def runs_of(catalog: Catalog) -> list[Run]:
 def watch(catalog: Catalog, seen: object, runs: list[Run]) -> None:
     """Redraws when an ingest has added a run. The file is opened only after it has changed."""
     try:
-        changed = stamp(catalog) != seen and runs_of(catalog) != runs
+        changed = stamp(catalog.path) != seen and runs_of(catalog) != runs
     except NeuroncatError:
         changed = True  # the page will say what is wrong
     if changed:

@@ -6,12 +6,11 @@ from neuroncat.app import figures
 from neuroncat.app.pages import cards, jobs, parts, saving
 from neuroncat.app.pages import view as address
 from neuroncat.app.pages.parts import code, link, number, percent, term
-from neuroncat.app.pages.view import View
-from neuroncat.catalog import browse, compose, survey
+from neuroncat.app.pages.view import View, remembered
+from neuroncat.catalog import browse, compose, summary, survey
 from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.heuristics.families import PLAIN_VARIABLES
-from neuroncat.catalog.memo import remembered
 from neuroncat.catalog.portrait import Portrait, answer_weights, elsewhere, portrait, tokens_written
 from neuroncat.catalog.similar import similar
 
@@ -61,19 +60,16 @@ def _facts(of: Portrait) -> None:
     row = of.facts
     facts = {
         "Explained": percent(row["explained"]),
-        "Forced token": percent(row["forced_token_explained"]),
+        "Written tokens": percent(row["forced_token_explained"]),
         "Effect": number(row["effect"]),
         "Rank": f"{row['rank']:,} of {of.run.neurons_per_layer:,}",
         "Direct logit": number(row["direct_logit"]),
         "Mean ± s.d.": f"{number(row['mean_activation'])} ± {number(row['std_activation'])}",
     }
     parts.facts(facts)
-    if of.labels and of.labels[0]["reads_forced_token"]:
+    if of.labels and of.labels[0]["is_echo"]:
         parts.notice(
-            "The primary label adds nothing to the ",
-            term("forced token"),
-            ": this neuron may only be reading the token fed just before this place.",
-            kind="warning",
+            "Its only label is an ", term("echo"), ": it reads the answer written so far.", kind="warning"
         )
 
 
@@ -115,13 +111,21 @@ def _recording(view: View, of: Portrait) -> None:
 
 def _labels(view: View, of: Portrait) -> None:
     if not of.labels:
-        parts.notice("No heuristic describes this neuron on held-out prompts, so its prediction is flat.")
+        fitted = summary.coverage(view.catalog, view.run)[view.place]["false_label_rate"] is not None
+        parts.notice(
+            "No heuristic describes this neuron on held-out prompts, so its prediction is flat."
+            if fitted
+            else "This place has too few prompts, so no labels were fitted."
+        )
         return
     parts.table(
         ["Label", "SQL", "Family", ">Strength", ">Adds", ">Overlap"],
         (
             [
-                link(view.link("heuristics", heuristic=label["heuristic"]), cards.label_words(label)),
+                link(
+                    view.link("heuristics", heuristic=label["heuristic"], echoes=label["is_echo"]),
+                    cards.label_words(label),
+                ),
                 *(code(rule.sql), label["family"]),
                 *(percent(label[key]) for key in ("explained", "added", "overlap")),
             ]

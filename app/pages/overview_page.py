@@ -28,8 +28,8 @@ def show(view: View) -> None:
                 f"False-label rate, place {place}": percent(coverage[place]["false_label_rate"]),
             }
         )
-        if run.accuracy < summary.CANNOT_DO_BELOW:
-            parts.notice(summary.CANNOT_DO, kind="warning")
+        for warning in summary.warnings(catalog, run):
+            parts.notice(warning, kind="warning")
         _examples(view)
 
         parts.section("The whole run")
@@ -86,7 +86,7 @@ def _examples(view: View) -> None:
     if best := survey.best_examples(view.catalog, view.place, view.run):
         cards.gallery(view, browse.describe(view.catalog, view.run, best))
     else:
-        parts.notice("No top neuron at this place has a label that says more than the token before it.")
+        parts.notice("No top neuron at this place has a label, other than an echo.")
 
 
 def _runs(view: View) -> None:

@@ -9,11 +9,10 @@ from neuroncat.app import figures
 from neuroncat.app.pages import cards, jobs, parts
 from neuroncat.app.pages import view as address
 from neuroncat.app.pages.parts import code, link, number, tag, term
-from neuroncat.app.pages.view import View
-from neuroncat.catalog import breakdown
+from neuroncat.app.pages.view import View, remembered
+from neuroncat.catalog import breakdown, survey
 from neuroncat.catalog.errors import NeedsModelError
 from neuroncat.catalog.explain import Explanation, explain
-from neuroncat.catalog.memo import remembered
 from neuroncat.catalog.store.rows import Row
 
 
@@ -23,9 +22,9 @@ def show(view: View) -> None:
     with catalog.session():
         finder, verdict = st.columns([1, 3], gap="large", vertical_alignment="center")
         with finder:
-            default = cards.prompt_words(view, *remembered(breakdown.sample_prompt, catalog, view.run))
+            default = cards.prompt_words(view, *remembered(survey.sample_prompt, catalog, view.run))
             typed = address.text("Problem", "prompt", default, label_visibility="collapsed")
-        if (run := breakdown.run_for(catalog, typed, view.run)) != view.run:
+        if (run := survey.run_for(catalog, typed, view.run)) != view.run:
             st.query_params.update(run=run.run, place="0")
             st.rerun()
         try:
@@ -76,7 +75,7 @@ def _verdict(view: View, explanation: Explanation, typed: str) -> None:
 
 
 def _introduce(view: View, explanation: Explanation) -> None:
-    token = breakdown.token_at(explanation, view.place)
+    token = explanation.at(view.place)
     right = token.token == token.right_token
     parts.section(
         tag("span", f"Place {view.place}: the model predicts ", code(token.token)),
@@ -85,28 +84,28 @@ def _introduce(view: View, explanation: Explanation) -> None:
         f" of {number(token.lead, '.2f')} over ",
         "the average answer token" if right else tag("span", "the right token, ", code(token.right_token)),
         f". Each neuron{'' if explanation.live else ' with a stored grid'} counts once, under the first of its labels"
-        " that holds here, and only by its direct path to the logits. The remainder is all else",
+        " that is active here, and only by its direct path to the logits. The remainder is all else",
         "." if explanation.live else ": the other neurons, the attention heads and the embedding.",
     )
 
 
 def _sum(view: View, explanation: Explanation) -> None:
     words = {"format_func": "By {}".format, "label_visibility": "collapsed"}
-    by = address.segments("Group by", "by", get_args(breakdown.Grouping), **words)
-    tallied = breakdown.tally(view.catalog, explanation, view.place, by)
+    by = address.segments("Group by", "by", get_args(breakdown.GroupBy), **words)
+    grouped = breakdown.break_down(view.catalog, explanation, view.place, by)
     wide, narrow = st.columns([3, 2], gap="large")
     with wide:
-        parts.chart(figures.waterfall(tallied), "How the lead adds up")
+        parts.chart(figures.waterfall(grouped), "How the lead adds up")
     with narrow:
         grid = figures.accuracy(view.catalog, view.run, None if explanation.live else explanation.problem)
         parts.chart(grid, "Pick another prompt", cell_link=cards.cell_link(view))
     if not explanation.live:
-        votes = breakdown.votes(view.catalog, explanation, tallied)
+        votes = breakdown.votes(view.catalog, explanation, grouped)
         wide, narrow = st.columns([3, 2], gap="large")
         with wide:
-            parts.chart(figures.votes(tallied, *votes), "What each group votes for")
+            parts.chart(figures.votes(grouped, *votes), "What each group votes for")
         with narrow:
-            parts.chart(figures.vote_totals(tallied, *votes), "Their votes together")
+            parts.chart(figures.vote_totals(grouped, *votes), "Their votes together")
 
 
 def _neurons(view: View, explanation: Explanation) -> None:
@@ -120,9 +119,10 @@ def _neurons(view: View, explanation: Explanation) -> None:
             tag("div", text, kind="faint" * text.startswith("["))
             for text in (row["labels"] or "").split("; ")
         )
+        broken = tag("b", "Here the neuron goes against its first label.") if row["breaks_label"] else ""
         amounts = (number(row[key], ".2f") for key in ("activation", "direct_logit", "lead"))
-        return [tag("span", name, kind="whole"), tag("div", *labels), *amounts]
+        return [tag("span", name, kind="whole"), tag("div", *labels, broken), *amounts]
 
-    parts.section("What raised and lowered it most", "A label in brackets does not hold on this prompt.")
+    parts.section("What raised and lowered it most", "A label in brackets is not active on this prompt.")
     rows = (cells(row) for row in explanation.rows(view.catalog) if row["place"] == view.place)
     parts.table(["Part", "Labels", ">Activation", ">Direct logit", ">Lead"], rows)

@@ -5,11 +5,10 @@ from collections.abc import Callable
 import streamlit as st
 
 from neuroncat.app.pages import parts
-from neuroncat.app.pages.view import View, go
+from neuroncat.app.pages.view import View, go, remembered
 from neuroncat.catalog import bags, browse, compose
 from neuroncat.catalog.bags import Bag
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.memo import remembered
 
 
 def limit_input(key: str) -> int:

@@ -3,9 +3,8 @@
 import streamlit as st
 
 from neuroncat.app.pages import parts
-from neuroncat.app.pages.view import View
+from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.memo import remembered
 from neuroncat.catalog.store import console
 
 EXAMPLES = {

@@ -4,9 +4,8 @@ import streamlit as st
 
 from neuroncat.app import study_figures
 from neuroncat.app.pages import parts
-from neuroncat.app.pages.view import View, choice
+from neuroncat.app.pages.view import View, choice, remembered
 from neuroncat.catalog.compare import Comparison, compare
-from neuroncat.catalog.memo import remembered
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows, printable
 from neuroncat.catalog.studies.plans import STUDIES

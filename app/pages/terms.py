@@ -7,16 +7,18 @@ TERMS = {
     "accuracy": "The share of prompts whose whole answer is right.",
     "token accuracy": "The share of prompts on which this token is right, given the right tokens before it.",
     "top neurons": "The neurons with the largest effects in each layer and place, whose whole grids are stored.",
-    "top labelled": "The share of the neurons with a stored grid that have a label.",
-    "median explained": "Over the neurons with a stored grid, counting 0 for one with no label.",
+    "top labelled": "The share of the top neurons that have a label, other than an echo.",
+    "median explained": "Over the top neurons, counting 0 for one with no label.",
     "false-label rate": "The share of neurons that still get a label when their activations are shuffled "
     "across prompts. It rules out noise and no more: strength and ablation carry the claim.",
     "label": "A heuristic on whose prompts the neuron is higher, or lower, than elsewhere. A neuron has up to four.",
     "primary": "The label that was fitted first. Later ones explain what it leaves.",
     "family": "The kind of rule: a range, a set of remainders, a digit pattern, and so on.",
     "variable": "What the rule reads: the operands a and b, or the result.",
-    "explained": "The share of the neuron's variance that its labels predict together, on held-out prompts.",
-    "strength": "The share of the neuron's variance that this label predicts alone, on held-out prompts.",
+    "explained": "The share of the neuron's variance that its labels predict together, on held-out prompts, "
+    "beyond what the written tokens do.",
+    "strength": "The share of the neuron's variance that this label predicts alone, on held-out prompts, "
+    "beyond what the written tokens do.",
     "adds": "The held-out variance that this label explains beyond the earlier ones.",
     "overlap": "If k prompts match the label: the share of the neuron's k most extreme prompts that match.",
     "effect": "How far its swings move the right token's logit: the mean of "
@@ -26,8 +28,10 @@ TERMS = {
     "direct logit": "What it adds straight to the token's logit, leaving out paths through later layers.",
     "lead": "How far it sets the token above its rival: the average answer token or, "
     "for a wrong token, the right one.",
-    "forced token": "The share of the neuron's variance that the token fed just before this place explains alone. "
+    "written tokens": "The share of the neuron's variance that the answer tokens already written explain. "
     "It is measured on held-out prompts, so it can fall below zero.",
+    "echo": "A label that only repeats the answer tokens already written, such as a range of results at the units digit. "
+    "Echoes are left out of every ranking and figure unless you ask for them.",
     "arm": "bag: its own neurons. random: as many from the same layers. "
     "like effect: as many with like effects and other labels.",
     "logit change": "The mean change in the right tokens' logits, summed over the answer.",

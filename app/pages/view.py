@@ -1,8 +1,9 @@
 """What a page is looking at. The address holds all of it, so that every view has a link that reopens it."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from shlex import quote
 from typing import Any, TypeVar
 from urllib.parse import urlencode
@@ -10,6 +11,7 @@ from urllib.parse import urlencode
 import streamlit as st
 
 from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.store.paths import stamp
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
 
@@ -34,6 +36,16 @@ class View:
         """A command on this run, to copy. Visitors are not told where the file is."""
         db = self.catalog.path.name if self.read_only else str(self.catalog.path)
         return f"neuroncat {words} --run {quote(self.run.run)} --db {quote(db)}"
+
+
+def remembered(ask: Callable[..., T], catalog: Catalog, *arguments: Hashable) -> T:
+    """`ask(catalog, *arguments)`, kept until the file changes. Callers share the answer, so they must not change it."""
+    return _ask(stamp(catalog.path), ask, catalog, *arguments)
+
+
+@lru_cache(maxsize=64)
+def _ask(_stamp: Hashable, ask: Callable[..., Any], *arguments: Hashable) -> Any:
+    return ask(*arguments)
 
 
 def go(link: str) -> None:

@@ -85,7 +85,7 @@ def save_bag(catalog: Catalog, name: str, bag: Bag, overwrite: bool = False) -> 
         if name in bag_names(catalog) and not overwrite:
             raise NeuroncatError(f"there is a bag named {name!r}: pick another name, or pass --overwrite")
         remove_everywhere(connection, bag=name)
-        shared = {"bag": name, "run": catalog.run(bag.run.run).run}
+        shared = {"bag": name, "run": catalog.run(bag.run).run}
         insert(connection, "bags", [{"recipe": bag.recipe, "target": bag.target, "created": now()}], **shared)
         insert(connection, "bag_neurons", neurons, **shared)
         insert(connection, "bag_prompts", [{"a": a, "b": b} for a, b in sorted(bag.target_pairs)], **shared)
@@ -160,16 +160,22 @@ def show_bag(catalog: Catalog, bag: str | Bag) -> Rows:
 
 
 def matches(catalog: Catalog, bag: Bag, problems: Problems) -> np.ndarray:
-    """For each problem, how many of the bag's labels hold on it."""
-    uses = Counter(text for texts in bag.neurons.values() for text in texts)
-    counts = np.zeros(len(problems), dtype=np.int64)
-    for text, heuristic in catalog.heuristics(bag.run, list(uses)).items():
-        counts += uses[text] * heuristic.mask(problems)
-    return counts
+    """For each problem, how many of the bag's labels call their neuron active on it."""
+    members = zip(bag.neurons.values(), catalog.fits(bag.run, list(bag.neurons)), strict=True)
+    sides = Counter(
+        replace(label, coefficient=0)
+        for texts, fit in members
+        for label in fit.labels
+        if label.rule.sql in texts
+    )
+    return sum(
+        (uses * label.active(problems) for label, uses in sides.items()),
+        np.zeros(len(problems), dtype=np.int64),
+    )
 
 
 def coverage(catalog: Catalog, bag: str | Bag) -> Grid:
-    """How many of the bag's labels hold on each prompt."""
+    """How many of the bag's labels call their neuron active on each prompt."""
     bag = as_bag(catalog, bag)
     problems = Problems.grid(find_operator(bag.run.operator), bag.run.operand_lo, bag.run.operand_hi)
     return Grid.of(bag.run, problems, matches(catalog, bag, problems))
@@ -177,6 +183,6 @@ def coverage(catalog: Catalog, bag: str | Bag) -> Grid:
 
 def applied_run(catalog: Catalog, bag: Bag, run: RunName) -> Run:
     """The run whose model, prompts and means a bag is used with: its own, unless another is named."""
-    applied = bag.run if run is None else catalog.run(run)
+    applied = catalog.run(bag.run if run is None else run)
     bag.check_fits(applied)
     return applied

@@ -17,6 +17,7 @@ from neuroncat.catalog.tasks.arithmetic import Problems
 Mode = Literal["mean", "zero"]
 ARMS = ("bag", "random", "like_effect")
 SAMPLE = 100  # prompts that match, and as many that do not
+FEWEST_OTHERS = 0.1  # of all prompts
 SAME_JOB = 0.2  # a label whose prompts correlate this well, either way, with the matching ones is not an "other label"
 
 
@@ -128,7 +129,12 @@ def matching_prompts(
     if bag.target is None and not bag.heuristics:
         return "every prompt", np.ones(len(problems), dtype=bool)
     if bag.target is None:
-        return "any of the bag's heuristics", matches(catalog, bag, problems) > 0
+        active = matches(catalog, bag, problems)
+        if (active == 0).mean() >= FEWEST_OTHERS:
+            return "any of the bag's labels is active", active > 0
+        # Many rules together cover almost every prompt, which would leave nothing to set the matching ones against.
+        least = min(int(np.median(active)) + 1, active.max())
+        return f"at least {least} of the bag's labels are active", active >= least
     # The bag knows its prompts only as pairs of its own grid, and its words are never run.
     if (run.operator, run.operand_lo, run.operand_hi) != (
         bag.run.operator,
@@ -153,7 +159,7 @@ def _otherwise_labelled(
         if abs(mask @ centred) > SAME_JOB * np.sqrt(mask.sum() * (1 - mask.mean()) * (centred @ centred)):
             excluded.add(text)
     found = catalog.arrays(
-        "SELECT place, layer, neuron FROM stored_labels WHERE run = $run GROUP BY ALL"
+        "SELECT place, layer, neuron FROM stored_labels WHERE run = $run AND NOT is_echo GROUP BY ALL"
         " HAVING NOT bool_or(heuristic IN (SELECT unnest($excluded::VARCHAR[])))",
         run=run.run,
         excluded=list(excluded),

@@ -61,9 +61,7 @@ def compare(
             verdict = ": it cannot do its task" if run.accuracy < CANNOT_DO_BELOW else ""
             notes.append(f"{run.run} gets {run.accuracy:.0%} right{verdict}.")
         if runs:
-            notes.append(
-                "Neurons whose primary label only echoes the forced token are left out of the heuristics."
-            )
+            notes.append("Echoes of the tokens already written are left out of the heuristics.")
         if show == "overlap":
             if runs:
                 notes.append(

@@ -23,6 +23,8 @@ SETTINGS = (
     "dtype",
     "top",
     "seed",
+    "start_token",
+    "method",
 )
 RELATED = 0.3  # the least correlation of two runs' neurons, and
 RELATED_SIGMAS = 5.0  # how far it must stand above that of unrelated models

@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from neuroncat.catalog.heuristics import NO_ECHO, Heuristic
+from neuroncat.catalog.heuristics import Heuristic
 from neuroncat.catalog.heuristics.families import FAMILIES
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
@@ -61,7 +61,7 @@ class Ground:
 class Labels:
     """The primary labels of a run's top neurons at one place, as one half of its prompts chose them.
 
-    Neurons whose label only echoes the forced token are left out: any model has those, even an untrained one.
+    Neurons whose label only echoes the written tokens are left out: any model has those, even an untrained one.
     """
 
     run: Run
@@ -85,9 +85,9 @@ class Labels:
         found = catalog.arrays(
             f"SELECT layer * $width + neuron AS neuron, heuristic, polarity, own.{effect} AS effect, labels.explained"
             f" FROM {table} AS labels JOIN stored_neurons AS own USING (run, place, layer, neuron)"
-            " WHERE run = $run AND place = $place AND has_grid AND own.rank <= coalesce($top, own.rank)"
+            " WHERE run = $run AND place = $place AND own.is_top AND own.rank <= coalesce($top, own.rank)"
             " AND (layer, neuron) IN (SELECT layer, neuron FROM stored_labels WHERE run = $run AND place = $place"
-            f" AND turn = 1 AND {NO_ECHO}) ORDER BY 1",
+            " AND turn = 1 AND NOT is_echo) ORDER BY 1",
             run=run.run,
             place=place,
             width=run.neurons_per_layer,

@@ -6,7 +6,6 @@ from itertools import groupby
 import numpy as np
 
 from neuroncat.catalog.compare.matching import SAME_RULE, Ground, Labels, alike
-from neuroncat.catalog.heuristics import NO_ECHO
 from neuroncat.catalog.heuristics.families import FAMILIES
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row
@@ -14,13 +13,13 @@ from neuroncat.catalog.store.runs import Run
 
 JOBS = ("kept", "changed", "lost", "unknown")
 TIMELINE_HEURISTICS = 15
-_LABELS = f"""
+_LABELS = """
     WITH labelled AS (
-        SELECT run, layer, neuron, own.effect, own.rank, has_grid, heuristic, family, polarity, turn, beyond_forced_token
-        FROM stored_neurons AS own LEFT JOIN neuron_labels USING (run, place, layer, neuron)
+        SELECT run, layer, neuron, own.effect, own.rank, own.is_top, heuristic, family, polarity, turn
+        FROM stored_neurons AS own LEFT JOIN (FROM neuron_labels WHERE NOT is_echo) USING (run, place, layer, neuron)
         WHERE place = $place AND run IN ($first, $second)
     ), primaries AS (
-        FROM labelled WHERE run = $first AND has_grid AND turn = 1 AND rank <= coalesce($top, rank) AND {NO_ECHO}
+        FROM labelled WHERE run = $first AND is_top AND turn = 1 AND rank <= coalesce($top, rank)
     ), swapped AS (
         SELECT layer, neuron, effect, heuristic, family, polarity
         FROM (FROM swapped_labels JOIN heuristics USING (run, heuristic) WHERE run = $first AND place = $place)
@@ -28,8 +27,8 @@ _LABELS = f"""
     )
     SELECT layer, neuron, was.heuristic AS before, now.heuristic AS after,
         was.polarity AS polarity_before, now.polarity AS polarity_after,
-        was.effect AS effect_before, now.effect AS effect_after, now.has_grid, was.family
-    FROM {{was}} AS was JOIN labelled AS now USING (layer, neuron) WHERE now.run = $second
+        was.effect AS effect_before, now.effect AS effect_after, now.is_top, was.family
+    FROM {was} AS was JOIN labelled AS now USING (layer, neuron) WHERE now.run = $second
     ORDER BY was.effect DESC, layer, neuron, now.turn
 """
 
@@ -59,9 +58,9 @@ def jobs(
     for (layer, neuron), group in groupby(found, key=lambda row: (row["layer"], row["neuron"])):
         labels = list(group)
         row = next(filter(keeps, labels), labels[0])
-        could_keep = before[row["before"]].any() and (row["has_grid"] or row["family"] in tried_on_all)
+        could_keep = before[row["before"]].any() and (row["is_top"] or row["family"] in tried_on_all)
         job = "kept" if keeps(row) else "unknown" if not could_keep else "changed" if row["after"] else "lost"
-        shown = {name: value for name, value in row.items() if name not in ("has_grid", "family")}
+        shown = {name: value for name, value in row.items() if name not in ("is_top", "family")}
         yield {"place": place, "layer": layer, "neuron": neuron, "job": job} | shown
 
 

@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, reduce
+from itertools import groupby
 from typing import Any, Self
 
 import numpy as np
@@ -19,8 +20,7 @@ from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.tasks.arithmetic import VARIABLES, Problems
 
 MAX_TERMS = 4
-ADDS_NOTHING = 0.01  # a label that explains less than this beyond the forced token is an echo of it
-NO_ECHO = f"beyond_forced_token >= {ADDS_NOTHING}"  # as a condition on labels
+NO_ECHO = "NOT is_echo"
 DIGIT_NAMES = ("units", "tens", "hundreds", "thousands", "ten-thousands", "hundred-thousands")
 
 
@@ -344,6 +344,12 @@ def term_from_row(row: Mapping[str, Any]) -> Term:
     if row.get("among") is not None:
         return OneOf(row["variable"], tuple(row["among"]))
     return Range(row["variable"], row.get("lo"), row.get("hi"))
+
+
+def from_term_rows(rows: Iterable[Mapping[str, Any]]) -> dict[str, Heuristic]:
+    """Heuristics by their text, from rows of `heuristic_terms` in order of heuristic and term."""
+    by_text = groupby(rows, key=lambda row: row["heuristic"])
+    return {text: Heuristic(tuple(map(term_from_row, terms))) for text, terms in by_text}
 
 
 def number_columns(masks: np.ndarray) -> np.ndarray:

@@ -49,7 +49,9 @@ def connect(path: Path, write: bool = False) -> Iterator[Connection]:
             old = _format(raw, path) < schema.VERSION
             with _engine_connection(raw) as connection:
                 if old:
-                    (migration.upgrade if write else migration.show_as_current)(raw)
+                    (migration.upgrade if write else migration.show_as_current)(
+                        raw, (path.resolve(), paths.stamp(path))
+                    )
                 for name, body in schema.definitions("VIEW").items():
                     raw.execute(f"CREATE TEMP VIEW {name} {body}")
                 yield connection

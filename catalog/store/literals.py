@@ -3,12 +3,20 @@
 from typing import Any
 
 import numpy as np
+from sqlalchemy import ClauseElement
+from sqlalchemy.engine.default import DefaultDialect
 
 from neuroncat.catalog.errors import NeuroncatError
 
 
 def quoted(text: str) -> str:
     return "'" + text.replace("'", "''").replace("\0", "") + "'"
+
+
+def as_text(expression: ClauseElement) -> str:
+    """SQL that was built with SQLAlchemy, with its values written out, so that it can be shown as well as run."""
+    dialect = DefaultDialect(paramstyle="named", supports_native_boolean=True)
+    return str(expression.compile(dialect=dialect, compile_kwargs={"literal_binds": True})).replace("\0", "")
 
 
 def listed(columns: str, rows: Any) -> str:

@@ -2,11 +2,22 @@
 
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from neuroncat.catalog.errors import NeuroncatError
 
 DEFAULT_PATH = Path("neuroncat.duckdb")
+
+
+def stamp(path: Path) -> tuple[tuple[int, ...], ...]:
+    """Changes with every write to a catalog, whether that has reached the file or only its log."""
+    marks = []
+    for each in (path, Path(f"{path}.wal")):
+        with suppress(OSError):
+            status = each.stat()
+            marks.append((status.st_ino, status.st_size, status.st_mtime_ns))
+    return tuple(marks)
 
 
 def check_writable(path: Path) -> None:

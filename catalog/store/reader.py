@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
-from itertools import groupby
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,8 +14,9 @@ import numpy as np
 from sqlalchemy import Connection
 
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.heuristics import Heuristic, term_from_row
-from neuroncat.catalog.store import file
+from neuroncat.catalog.heuristics import Heuristic, from_term_rows
+from neuroncat.catalog.heuristics.labels import Fit, Label
+from neuroncat.catalog.store import file, schema
 from neuroncat.catalog.store.grids import Grid, GridStack, cell_index, decode
 from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.paths import DEFAULT_PATH
@@ -39,6 +39,12 @@ class Catalog:
 
     def __repr__(self) -> str:
         return f"Catalog({str(self.path)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Catalog) and self.path == other.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -79,8 +85,13 @@ class Catalog:
 
     def run(self, name: RunName = None, operator: str | None = None) -> Run:
         """The run with this name. With no name: the only run, or the only one with this operator."""
-        runs = [name] if isinstance(name, Run) else self.runs()
-        name = name.run if isinstance(name, Run) else name
+        runs = self.runs()
+        if isinstance(name, Run):
+            if (name.run, name.identity) not in [(run.run, run.identity) for run in runs]:
+                raise NeuroncatError(
+                    f"run {name.run} has been replaced or deleted since this object was made"
+                )
+            name = name.run
         if not runs:
             raise NeuroncatError(f"{self.path} has no runs: add one with `neuroncat ingest`")
         if name is not None:
@@ -108,6 +119,16 @@ class Catalog:
         )
         return Problems(find_operator(run.operator), found["a"], found["b"]), found["held_out"]
 
+    def written(self, run: Run, place: int) -> np.ndarray:
+        """For each of `problems(run, place)`, the answer tokens before the place: aligned right, and -1 for none."""
+        earlier = [f"coalesce(answer_ids[{-1 - before}], -1)" for before in range(run.places - 1, place, -1)]
+        found = self.arrays(
+            f"SELECT {', '.join(['a', *earlier])} FROM prompts WHERE run = $run AND len(answer_ids) > $place ORDER BY a, b",
+            run=run.run,
+            place=place,
+        )
+        return np.column_stack([*found.values()])[:, 1:]
+
     def matching(self, condition: str, run: RunName = None) -> np.ndarray:
         """Which of `problems(run)` meet a SQL condition on `prompts`."""
         self.check_condition(condition, "prompts", "result % 10 = 3")
@@ -133,8 +154,36 @@ class Catalog:
             run=self.run(run).run,
             texts=None if texts is None else list(texts),
         )
-        by_text = groupby(rows, key=lambda row: row["heuristic"])
-        return {text: Heuristic(tuple(map(term_from_row, terms))) for text, terms in by_text}
+        return from_term_rows(rows)
+
+    def holding(self, run: Run, problem: Problems) -> list[str]:
+        """The run's heuristics that hold on one problem, which need not be in its grid."""
+        view = schema.definitions("VIEW")["prompt_heuristics"].removeprefix("AS")
+        found = self.arrays(
+            f"WITH prompts AS (SELECT $run AS run, $a::BIGINT AS a, $b::BIGINT AS b, $result::BIGINT AS result) {view}",
+            run=run.run,
+            **{name: problem[name][0] for name in ("a", "b", "result")},
+        )
+        return found["heuristic"].tolist()
+
+    def fits(self, run: Run, neurons: Sequence[tuple[int, int, int]]) -> list[Fit]:
+        """The labels of each of these (place, layer, neuron). One with none predicts its mean."""
+        with self.session():
+            rows = self.sql(
+                "SELECT position, heuristic, coefficient, active_inside, is_echo,"
+                f" coalesce(baseline, fitting_mean) AS baseline FROM {listed('place, layer, neuron', neurons)}"
+                " JOIN (FROM stored_neurons WHERE run = $run) USING (place, layer, neuron)"
+                " LEFT JOIN (FROM stored_labels WHERE run = $run) USING (place, layer, neuron) ORDER BY position, turn",
+                run=run.run,
+            )
+            rules = self.heuristics(run, list({row["heuristic"] for row in rows}))
+        fits = {row["position"]: Fit(row["baseline"], []) for row in rows}
+        for row in rows:
+            if rule := rules.get(row["heuristic"]):
+                fits[row["position"]].labels.append(
+                    Label(rule, row["coefficient"], row["active_inside"], row["is_echo"])
+                )
+        return list(fits.values())
 
     def neuron_values(self, run: Run, column: str, place: int | None = None) -> np.ndarray:
         """A column of `stored_neurons` as [places, layers, neurons]; at one place, [layers, neurons]."""
@@ -174,10 +223,10 @@ class Catalog:
         cells: int = 2**24,
         prompts: np.ndarray | slice = slice(None),
     ) -> Iterator[GridStack]:
-        """All stored grids of a place, a bounded number of cells at a time; with `prompts`, only on those."""
+        """The grids of a place's top neurons, a bounded number of cells at a time; with `prompts`, only on those."""
         run = self.run(run)
         problems, held_out = self.problems(run, place)
-        query = "SELECT layer, neuron FROM grids WHERE run = $run AND place = $place ORDER BY ALL"
+        query = "SELECT layer, neuron FROM stored_neurons WHERE run = $run AND place = $place AND is_top ORDER BY ALL"
         neurons = np.column_stack([*self.arrays(query, run=run.run, place=place).values()]).tolist()
         problems, held_out, step = problems.take(prompts), held_out[prompts], max(1, cells // run.side**2)
         for first in range(0, len(neurons), step):
@@ -215,21 +264,8 @@ class Catalog:
             run = self.run(run)
             self.check_neuron(run, layer, neuron)
             problems, _ = self.problems(run, place)
-            labels = self.sql(
-                "SELECT heuristic, coefficient, coalesce(baseline, fitting_mean) AS baseline"
-                " FROM stored_neurons LEFT JOIN stored_labels USING (run, place, layer, neuron)"
-                " WHERE run = $run AND place = $place AND layer = $layer AND neuron = $neuron",
-                run=run.run,
-                place=place,
-                layer=layer,
-                neuron=neuron,
-            )
-            rules = self.heuristics(run, [label["heuristic"] for label in labels])
-        values = np.full(len(problems), labels[0]["baseline"])
-        for label in labels:
-            if label["heuristic"]:
-                values += label["coefficient"] * rules[label["heuristic"]].mask(problems)
-        return Grid.of(run, problems, values)
+            [fit] = self.fits(run, [(place, layer, neuron)])
+        return Grid.of(run, problems, fit.predict(problems))
 
     @staticmethod
     def check_place(run: Run, place: int) -> None:

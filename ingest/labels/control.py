@@ -32,11 +32,10 @@ def calibrate(fitter: Fitter, grids: Tensor, seed: int, neurons: Tensor | None =
     if not len(varying):
         return 0.0
     generator = torch.Generator().manual_seed(seed)
-    reached = fitter.fit(_shuffled(fitter, grids, varying, generator), turns=1).first_try
+    reached = fitter.fit(_shuffled(fitter, grids, varying, generator), primary_only=True).first_try
     fitter.chance = max(0.0, float(reached.nan_to_num(0.0).quantile(CHANCE_QUANTILE)))
-    return float(
-        (fitter.fit(_shuffled(fitter, grids, varying, generator), turns=1).rule >= 0).double().mean()
-    )
+    false_labels = fitter.fit(_shuffled(fitter, grids, varying, generator), primary_only=True).rule[:, 0] >= 0
+    return float(false_labels.double().mean())
 
 
 def _shuffled(fitter: Fitter, grids: Tensor, neurons: Tensor, generator: torch.Generator) -> Sums:
@@ -44,7 +43,7 @@ def _shuffled(fitter: Fitter, grids: Tensor, neurons: Tensor, generator: torch.G
     count = int(SHUFFLES * min(1, max(0.2, LARGE_GRID / prompts)))
     chosen = neurons[torch.randperm(max(count, len(neurons)), generator=generator)[:count] % len(neurons)]
     for some in chosen.sort().values.split(min(50, neurons_at_once(prompts, grids.device))):
-        # A random order, turned by its own amount for each neuron, is a random order for each.
+        # Shuffle the prompts once, then rotate that order by a different offset for each neuron.
         order = torch.randperm(prompts, generator=generator).to(grids.device)
         turns = torch.randint(prompts, (len(some),), generator=generator).tolist()
         own = grids.index_select(1, some).T

@@ -10,6 +10,7 @@ from neuroncat.catalog.heuristics.families import Family, Rules
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.ingest.labels import control
+from neuroncat.ingest.labels.echoes import Written
 from neuroncat.ingest.labels.fitting import Fitter, place_groups
 from neuroncat.ingest.labels.groups import Sums
 from neuroncat.ingest.labels.rules import Rulebook
@@ -37,11 +38,14 @@ def fit_family(catalog: Catalog, rules: Rules, place: int = 0, run: RunName = No
     run, listed = catalog.run(run), list(rules)
     problems, held_out = catalog.problems(run, place)
     book = Rulebook(problems, [Family("own", lambda _: listed)])
-    groups = place_groups(book, np.arange(len(problems)), held_out, 0 * problems.a, True, torch.device("cpu"))
-    fitter = Fitter(book, groups, fine=True)
+    groups = place_groups(
+        book, np.arange(len(problems)), held_out, catalog.written(run, place), True, torch.device("cpu")
+    )
+    fitter = Fitter(book, Written(groups), fine=True)
     if not control.can_label(fitter) or not fitter.screens:
         raise NeuroncatError(
-            f"no rule has enough prompts on both of its sides at place {place} of run {run.run}"
+            f"at place {place} of run {run.run}, each rule has too few prompts on one of its sides,"
+            " or only echoes the tokens already written"
         )
     neurons: list[tuple[int, int]] = []
     sums, sample = [], []
@@ -53,10 +57,11 @@ def fit_family(catalog: Catalog, rules: Rules, place: int = 0, run: RunName = No
     false_label_rate = control.calibrate(fitter, torch.cat(sample, dim=1), run.seed)
     labels = fitter.fit(Sums.cat(sums))
     rows: list[Row] = []
-    for at, turn in (labels.rule >= 0).nonzero().tolist():
+    polarity = labels.polarity
+    for at, turn in ((labels.rule >= 0) & ~labels.is_echo).nonzero().tolist():
         rule = book.rules[int(labels.rule[at, turn])].heuristic
         figures = (
-            int(labels.polarity[at, turn]),
+            int(polarity[at, turn]),
             turn + 1,
             float(labels.alone[at, turn]),
             float(labels.explained[at]),

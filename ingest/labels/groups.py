@@ -35,6 +35,13 @@ class Grouping:
     def __len__(self) -> int:
         return len(self.examples)
 
+    def commonest(self, most: int) -> Self:
+        """With the rarest groups joined into one, so that there are at most so many."""
+        if len(self) <= most:
+            return self
+        rank = np.argsort(-np.bincount(self.codes), kind="stable").argsort()
+        return self.by(rank.clip(max=most - 1)[self.codes])
+
     def determines(self, values: np.ndarray) -> bool:
         """Whether the values are constant within each group."""
         typical = values[self.examples]
@@ -106,15 +113,25 @@ class Bags:
 
 
 class Groups:
-    """Several groupings of one place's prompts, laid side by side on one axis of groups."""
+    """Several groupings of one place's prompts, laid side by side on one axis of groups.
+
+    The last `written` of them group the prompts by the answer tokens that are already written.
+    """
 
     def __init__(
-        self, codes: list[np.ndarray], sizes: list[int], held_out: np.ndarray, device: torch.device
+        self,
+        codes: list[np.ndarray],
+        sizes: list[int],
+        held_out: np.ndarray,
+        device: torch.device,
+        written: int = 1,
     ) -> None:
         self.held_out, self.device = held_out, device
         starts = np.cumsum([0, *sizes]).tolist()
         self.size = starts[-1]
         self.spans = [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+        self.written = slice(starts[-1 - written], self.size)
+        self.first_written = sizes[-written]  # how many groups the first of those has
         self.index = np.array(codes, dtype=_holding(self.size)).T  # [prompts, groupings]
         self.index += np.array(starts[:-1], dtype=self.index.dtype)
         counts = [

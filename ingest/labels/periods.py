@@ -2,6 +2,7 @@
 
 One bump or step also correlates with some sinusoid. So the prompts are cut into thirds by the variable's
 value, and a wave counts only if each third spans a whole period and shows that wave by itself.
+Waves are fitted to what the written tokens leave, or a neuron that reads the tens digit would have period 20.
 """
 
 from fractions import Fraction
@@ -17,7 +18,7 @@ from neuroncat.ingest.labels.rules import PERIOD_MODULI, Rulebook
 
 PERIODS = [*map(Fraction, (*range(2, 12), 13, 15, 20, 25, 50, 100)), Fraction(5, 2), Fraction(10, 3)]
 NEAR_EQUAL = 0.6
-LEAST_ECHO = 1 / 3  # of the whole wave's amplitude, in each third
+LEAST_AMPLITUDE = 1 / 3  # of the whole wave's amplitude, in each third
 
 
 class Waves:
@@ -65,7 +66,7 @@ class Waves:
         every = torch.arange(len(best), device=best.device)
         theta, period = thetas[every, best], self.periods[best]
         fitted = (theta[:, :, None] * gram[1, best] * theta[:, None]).sum((1, 2))
-        share = moments.share(moments.squares[1] - 2 * (theta * sums[1, every, best]).sum(1) + fitted)
+        share = moments.share(2 * (theta * sums[1, every, best]).sum(1) - fitted)
         phase = (torch.atan2(theta[:, 2], theta[:, 1]) / (2 * np.pi) * period).round(decimals=2) % period
         passes = repeats.any(1) & (share >= PRIMARY_SHARE)
         return torch.where(passes, torch.stack([period, phase, share]), torch.nan).float()
@@ -76,4 +77,4 @@ class Waves:
         means = gram[..., 0, :] / gram[..., :1, 0]  # [periods, thirds, 3]
         covariance = ((sums - sums[..., :1] * means) * thetas[:, :, None]).sum(3)
         spread = torch.einsum("npi,ptij->nptj", thetas, gram - gram[..., :1] * means[..., None, :])
-        return (covariance > LEAST_ECHO * (spread * thetas[:, :, None]).sum(3)).all(2)
+        return (covariance > LEAST_AMPLITUDE * (spread * thetas[:, :, None]).sum(3)).all(2)

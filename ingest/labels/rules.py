@@ -11,7 +11,7 @@ from functools import cache, reduce
 
 import numpy as np
 
-from neuroncat.catalog.heuristics import Heuristic, Term
+from neuroncat.catalog.heuristics import Heuristic, Range, Term
 from neuroncat.catalog.heuristics.families import FAMILIES, PLAIN_VARIABLES, Family
 from neuroncat.catalog.tasks.arithmetic import Problems
 from neuroncat.ingest.labels.groups import Grouping
@@ -121,7 +121,7 @@ class Rulebook:
         return np.array([reduce(np.logical_and, map(holds, heuristic.terms)) for heuristic in heuristics])
 
     def _keep_distinct(self, candidates: list[tuple[Family, int, list[Heuristic], np.ndarray]]) -> None:
-        """Rules with equal or complementary masks are one rule: keep the smaller side, then the shorter text.
+        """Rules with equal or complementary masks are one rule: keep the smaller side, then the tightest wording.
 
         A mask is identified by the sum of a random 64-bit number for each of its prompts.
         """
@@ -141,7 +141,10 @@ class Rulebook:
                 if not 0 < size < total:
                     continue
                 rival = best.get(key)
-                if rival is None or (size, len(heuristic.sql)) < (rival.prompts, len(rival.heuristic.sql)):
+                if rival is None or (size, *_looseness(heuristic)) < (
+                    rival.prompts,
+                    *_looseness(rival.heuristic),
+                ):
                     best[key] = Rule(heuristic, family.name, size)
                 home.setdefault(key, (at, row))
 
@@ -159,3 +162,11 @@ class Rulebook:
             indices = len(self.rules) + np.arange(len(rules))
             self.blocks.append(Block(grouping, variable, fine, indices, np.array(shapes), np.array(rows)))
             self.rules += rules
+
+
+def _looseness(heuristic: Heuristic) -> tuple[int, int, int]:
+    """Its terms, the width of its ranges, and its length. One term can narrow another, as the smaller operand
+    does the larger, and then a wider range names values that no prompt of the rule has."""
+    ranges = [term for term in heuristic.terms if isinstance(term, Range) and len(heuristic.terms) > 1]
+    width = sum(term.hi - term.lo for term in ranges if term.lo is not None and term.hi is not None)
+    return len(heuristic.terms), width, len(heuristic.sql)

@@ -6,28 +6,43 @@ import torch
 from torch import Tensor
 
 from neuroncat.catalog.heuristics import number_columns
-from neuroncat.ingest.labels.groups import Groups
+from neuroncat.catalog.heuristics.labels import MOSTLY_WRITTEN
+from neuroncat.ingest.labels.echoes import Echoes, Written
 from neuroncat.ingest.labels.rules import Block, Rulebook
 
 LEAST_PROMPTS = 5  # on each side of a rule, in each half
 PRICE_OF_COMPLEXITY = 0.01
+PRICE_OF_ECHO = 0.1  # of two rules that differ only by written tokens, the one that says less of them wins
+ROUNDING = 1e-3
 
 
 class Screen:
-    """A block's rules that have enough prompts at one place."""
+    """A block's rules that have enough prompts at one place, and say more than the written tokens do."""
 
-    def __init__(self, book: Rulebook, block: Block, groups: Groups) -> None:
+    def __init__(self, book: Rulebook, block: Block, written: Written) -> None:
+        groups = written.groups
         device, total = groups.device, groups.prompts[:, None].float()
         self.span = groups.spans[block.grouping]
-        masks = torch.as_tensor(block.masks, device=device).float()
-        sizes = groups.counts[:, self.span] @ masks.T  # [halves, rules]
-        usable = (torch.minimum(sizes, total - sizes) >= LEAST_PROMPTS).all(0).cpu().numpy()
-        self.rules = torch.as_tensor(block.rules[usable], device=device)
-        self.masks, self.sizes = masks[usable], sizes[0, usable]
-        self.favour = (1 - PRICE_OF_COMPLEXITY) ** torch.as_tensor(
-            book.complexity[block.rules[usable]], device=device
+        masks, rules = (
+            torch.as_tensor(block.masks, device=device).float(),
+            torch.as_tensor(block.rules, device=device),
         )
-        weight = (self.favour / (self.sizes * (1 - self.sizes / total[0]))).sqrt().float()
+        favour = (1 - PRICE_OF_COMPLEXITY) ** torch.as_tensor(book.complexity[block.rules], device=device)
+        sizes = groups.counts[:, self.span] @ masks.T  # [halves, rules]
+        enough = (torch.minimum(sizes, total - sizes) >= LEAST_PROMPTS).all(0)
+
+        # Sums of squares on the fitting half: of the whole rule, and of what the written tokens leave of it.
+        _, by_group = written.centred(written.shared_counts[:1, :, self.span].mT)
+        effects = masks @ written.effects(by_group)
+        whole = sizes[0] * (1 - sizes[0] / total[0])
+        left = whole - (effects * (masks @ by_group[0])).sum(1)
+        echoes = enough & (left <= ROUNDING * whole)
+        self.echoes = Echoes(rules[echoes], effects[echoes], sizes[0, echoes] / total[0], favour[echoes])
+
+        usable = (enough & (left > (1 - MOSTLY_WRITTEN) * whole)).cpu().numpy()
+        self.rules, self.masks, self.squares = rules[usable], masks[usable], left[usable]
+        self.favour = (favour * (left / whole) ** PRICE_OF_ECHO)[usable]
+        weight = (self.favour / self.squares).sqrt()
 
         # Rules of one shape tell apart only a few cells (ten, for modulo 10), which makes their product small.
         self._shapes: list[tuple[int, Tensor, Tensor]] = []

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from neuroncat.catalog.heuristics.families import PLAIN_VARIABLES
+from neuroncat.catalog.heuristics.labels import active_inside
 from neuroncat.ingest.arrow import table
 from neuroncat.ingest.labels import control
+from neuroncat.ingest.labels.echoes import Written
 from neuroncat.ingest.labels.fitting import Fitter, Labels, place_groups
 from neuroncat.ingest.labels.groups import Groups, Sums, neurons_at_once
 from neuroncat.ingest.labels.periods import Waves
@@ -33,7 +35,11 @@ def groups_at(
     book: Rulebook, prompts: Prompts, held_out: np.ndarray, place: int, fine: bool, device: torch.device
 ) -> Groups:
     having = prompts.having(place)
-    return place_groups(book, having, held_out, prompts.answer(having, place + 1), fine, device)
+    written = np.full((len(having), prompts.places - 1 - place), -1)
+    for column, earlier in enumerate(range(prompts.places - 1, place, -1)):
+        has = prompts.answer_lengths[having] > earlier
+        written[has, column] = prompts.answer(having[has], earlier)
+    return place_groups(book, having, held_out, written, fine, device)
 
 
 @dataclass
@@ -49,7 +55,7 @@ class PlaceLabeller:
     def __post_init__(self) -> None:
         self.resolution = max(FLOAT32_NOISE, torch.finfo(self.record.grids.dtype).eps / 2)
         groups = groups_at(self.book, self.prompts, self.held_out, self.place, True, self.top.device)
-        self.fine = Fitter(self.book, groups, fine=True)
+        self.fine = Fitter(self.book, Written(groups), fine=True)
         self.is_top = self.top[self.record.kept]
         self.false_label_rate = self.chance = None
         if control.can_label(self.fine):
@@ -58,7 +64,7 @@ class PlaceLabeller:
             )
             self.chance = self.fine.chance
         else:
-            self.fine.screens = []
+            self.fine.screens, self.fine.echoes = [], None
 
     @cached_property
     def grids(self) -> Tensor:
@@ -76,18 +82,28 @@ class PlaceLabeller:
         sums = self.fine.groups.sums(self.grids)
         finer = self.fine.fit(sums, self.resolution)
         labels.overwrite(top, finer)
-        weights = self._weight_sums(outputs)
+        # A weight belongs to the token being predicted, so it cannot echo the ones before.
+        weights, plain = self._weight_sums(outputs), Written(self.fine.groups, ignored=True)
         extra = torch.full((2, *labels.rule.shape), torch.nan, device=top.device)
         extra[0, top] = overlap(self.book, self.fine.groups, self.grids, finer.rule, finer.polarity)
-        extra[1, top] = self._direct_scores(finer, weights)
+        extra[1, top] = self._direct_scores(finer, Moments(plain, weights, FLOAT32_NOISE))
 
         every = self._addresses(torch.arange(self.top.numel(), device=top.device))
         yield (
             "stored_neurons",
-            table(**every, **by_neuron, **statistics, explained=labels.explained, has_grid=self.top),
+            table(
+                **every,
+                **by_neuron,
+                **statistics,
+                explained=labels.explained,
+                is_top=self.top,
+                has_grid=self.top,
+            ),
         )
         at = (labels.rule >= 0).nonzero(as_tuple=True)
         neuron, turn = at
+        mean = statistics["fitting_mean"]
+        baseline = mean - (labels.coefficient * labels.share).nansum(1)
         yield (
             "stored_labels",
             table(
@@ -97,22 +113,31 @@ class PlaceLabeller:
                 explained=labels.alone[at],
                 turn=turn + 1,
                 added=labels.added[at],
-                beyond_forced_token=labels.beyond_forced_token[at],
-                baseline=labels.baseline[neuron],
+                beyond_forced_token=(labels.alone * ~labels.is_echo)[at],
+                is_echo=labels.is_echo[at],
+                active_inside=active_inside(mean[neuron], labels.coefficient[at], labels.share[at]),
+                baseline=baseline[neuron],
                 coefficient=labels.coefficient[at],
                 overlap=extra[0][at],
                 direct_score=extra[1][at],
                 effect=by_neuron["effect"].flatten()[neuron],
                 rank=by_neuron["rank"].flatten()[neuron],
+                is_top=self.top.flatten()[neuron],
             ),
         )
         if self.chance is not None:
-            on_result = Fitter(self.book, self.fine.groups, True, variable="result")
-            swapped = Fitter(self.book, self.fine.groups.swapped(), fine=True)
+            on_result = Fitter(self.book, plain, True, variable="result")
+            swapped = Fitter(self.book, Written(self.fine.groups.swapped()), fine=True)
             on_result.chance = swapped.chance = self.chance
-            yield "neuron_writes", self._primaries(top, on_result.fit(weights, FLOAT32_NOISE, turns=1))
+            yield (
+                "neuron_writes",
+                self._primaries(top, on_result.fit(weights, FLOAT32_NOISE, primary_only=True)),
+            )
             flipped = Sums(sums.groups.flip(0), sums.squares.flip(0), sums.centre)
-            yield "swapped_labels", self._primaries(top, swapped.fit(flipped, self.resolution, turns=1))
+            yield (
+                "swapped_labels",
+                self._primaries(top, swapped.fit(flipped, self.resolution, primary_only=True)),
+            )
         advance(len(self.top))
 
     def _control_neurons(self) -> Tensor:
@@ -122,7 +147,7 @@ class PlaceLabeller:
 
     def _every_neuron(self, advance: Advance) -> tuple[Labels, dict[str, Tensor]]:
         groups, problems = self.record.groups, self.prompts.problems.take(self.record.having)
-        fitter = Fitter(self.book, groups, fine=False)
+        fitter = Fitter(self.book, Written(groups), fine=False)
         fitter.chance = self.fine.chance
         waves = {
             variable: Waves(self.book, groups, variable, problems[variable]) for variable in PLAIN_VARIABLES
@@ -131,7 +156,7 @@ class PlaceLabeller:
         together = 1 if groups.device.type == "cpu" else 2  # layers; a GPU is idle on less
         for first in range(0, len(self.record.sums), together):
             layers = self.record.sums[first : first + together]
-            moments = Moments(groups, Sums.cat(layers), self.resolution)
+            moments = Moments(fitter.written, Sums.cat(layers), self.resolution)
             if self.chance is None:
                 moments.varies[:] = False
             labels.append(fitter.fit_moments(moments))
@@ -139,7 +164,7 @@ class PlaceLabeller:
                 "mean_activation": moments.mean,
                 "std_activation": moments.std,
                 "fitting_mean": moments.fitting_mean,
-                "forced_token_explained": moments.explained_by(groups.spans[-1]),
+                "forced_token_explained": moments.written_share,
             }
             for variable in PLAIN_VARIABLES:
                 wave = waves[variable].strongest(moments)
@@ -159,19 +184,15 @@ class PlaceLabeller:
         pieces = weights.split(neurons_at_once(len(rows), rows.device), dim=1)
         return Sums.cat([self.fine.groups.sums(some.contiguous()[rows]) for some in pieces])
 
-    def _direct_scores(self, labels: Labels, weights: Sums) -> Tensor:
+    def _direct_scores(self, labels: Labels, weights: Moments) -> Tensor:
         """On the fitting half, the correlation of each label's swing with the weight on the answer."""
         groups = self.fine.groups
-        moments = Moments(groups, weights, FLOAT32_NOISE)
-        scores = torch.full(labels.rule.shape, torch.nan, device=groups.device)
+        covariance = torch.empty_like(labels.share)
         for turn, rules in enumerate(labels.rule.T):
             rows = torch.as_tensor(self.book.rows(rules.cpu().numpy())[0], device=groups.device)
-            width, total = rows.shape[1], groups.prompts[0]
-            share = (rows * groups.counts[0, :width]).sum(1) / total
-            covariance = ((rows * moments.sums[0, :, :width]).sum(1) - share * moments.totals[0]) / total
-            score = labels.polarity[:, turn] * covariance / (share * (1 - share)).sqrt()
-            scores[:, turn] = torch.where(moments.varies, score, torch.nan)
-        return scores
+            covariance[:, turn] = (rows * weights.sums[0, :, : rows.shape[1]]).sum(1) / groups.prompts[0]
+        scores = labels.polarity * covariance / (labels.share * (1 - labels.share)).sqrt()
+        return torch.where(weights.varies[:, None], scores, torch.nan)
 
     def _primaries(self, neurons: Tensor, labels: Labels) -> pa.Table:
         has = labels.rule[:, 0] >= 0

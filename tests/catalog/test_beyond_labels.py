@@ -19,9 +19,12 @@ def test_neighbours_come_with_their_labels(shared_catalog):
 
 
 def test_clusters_hold_the_poorly_explained_and_are_more_alike_within(shared_catalog):
-    rows = sorted(clusters(shared_catalog, below=0.7, count=4), key=lambda row: (row["layer"], row["neuron"]))
+    rows = sorted(clusters(shared_catalog, below=0.9, count=4), key=lambda row: (row["layer"], row["neuron"]))
     assert len(rows) == len(
-        shared_catalog.sql("FROM neurons WHERE place = 0 AND has_grid AND coalesce(explained, 0) < 0.7")
+        shared_catalog.sql(
+            "FROM neurons WHERE place = 0 AND is_top "
+            "AND coalesce(explained, 0) + forced_token_explained < 0.9"
+        )
     )
     likeness = np.abs(
         np.corrcoef(shared_catalog.grids(neurons=[(row["layer"], row["neuron"]) for row in rows]).values)
@@ -36,7 +39,7 @@ def test_a_users_own_family_is_fitted_like_ours(shared_catalog):
     rules = {
         rule.sql: rule
         for cut in (4, 9, 14)
-        for rule in (Range("result", 10, 10 + cut) & Residues("b", 20, tuple(range(19))),)
+        for rule in (Range("a", 0, cut) & Residues("b", 20, tuple(range(19))),)
     }
     fit, stack = fit_family(shared_catalog, rules.values()), shared_catalog.grids()
     assert fit.labels
@@ -44,10 +47,12 @@ def test_a_users_own_family_is_fitted_like_ours(shared_catalog):
     for row in fit.labels:
         [values] = stack.values[(stack.layer == row["layer"]) & (stack.neuron == row["neuron"])]
         mask, held = rules[row["heuristic"]].mask(stack.problems), stack.held_out
-        predicted = np.where(mask, values[mask & ~held].mean(), values[~mask & ~held].mean())
-        assert row["explained"] == pytest.approx(
-            1 - np.mean((values - predicted)[held] ** 2) / values[held].var(), abs=1e-3
+        tens = np.eye(4)[stack.problems.result // 10]
+        flat, written, labelled = (
+            np.sum((values - design @ np.linalg.lstsq(design[~held], values[~held])[0])[held] ** 2)
+            for design in (np.ones((len(mask), 1)), tens, np.c_[tens, mask])
         )
+        assert row["explained"] == pytest.approx((written - labelled) / flat, abs=1e-3)
 
 
 def test_the_papers_rule_matches_a_loop_and_stays_apart(catalog):

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from neuroncat import NeuroncatError
+from neuroncat.app.pages.view import remembered
 from neuroncat.catalog import browse, compose, survey
 from neuroncat.catalog.bags import bag_names, save_bag
 from neuroncat.catalog.browse import Filter, find_neurons
 from neuroncat.catalog.heuristics import OneOf, Range, Residues
-from neuroncat.catalog.memo import remembered
 from neuroncat.catalog.tasks.arithmetic import parse_problem
 
 
@@ -32,7 +32,7 @@ FILTERS = [
         lambda label, rule: any(isinstance(t, Residues) and t.modulus == 10 for t in rule.terms),
     ),
     ({"search": "15"}, lambda label, rule: any(covers(term, 15) for term in rule.terms)),
-    ({"search": "7+15="}, lambda label, rule: rule.mask(parse_problem("7+15"))[0]),
+    ({"search": "7+15="}, lambda label, rule: rule.mask(parse_problem("7+15"))[0] == label["active_inside"]),
     ({"search": "The Result"}, lambda label, rule: "the result" in rule.english),
 ]
 
@@ -41,7 +41,7 @@ FILTERS = [
 def test_a_filter_lists_each_neuron_once_with_its_first_matching_label(shared_catalog, fields, meets):
     rules, expected = shared_catalog.heuristics(), {}
     for label in shared_catalog.sql(
-        "FROM neuron_labels WHERE place = 0 ORDER BY effect DESC, layer, neuron, turn"
+        "FROM neuron_labels WHERE place = 0 AND NOT is_echo ORDER BY effect DESC, layer, neuron, turn"
     ):
         if meets(label, rules[label["heuristic"]]):
             expected.setdefault((label["layer"], label["neuron"]), label["heuristic"])
@@ -107,7 +107,7 @@ def test_the_survey_counts_what_sql_counts(shared_catalog):
             row[name] for name in survey.HEAD_MEASURES
         ]
     best = browse.describe(shared_catalog, shared_catalog.run(), survey.best_examples(shared_catalog))
-    assert best and all(row["has_grid"] and not row["reads_forced_token"] for row in best)
+    assert best and all(row["has_grid"] and not row["is_echo"] for row in best)
 
 
 def test_an_answer_is_remembered_only_until_the_file_changes(catalog):

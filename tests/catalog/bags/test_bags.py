@@ -17,7 +17,8 @@ def test_where_keeps_the_largest_effects(shared_catalog):
         shared_catalog, "neuron_labels.family = 'range' OR variable = 'b' -- a comment", place=1, limit=7
     )
     labels = shared_catalog.sql(
-        "FROM neuron_labels WHERE place = 1 AND (family = 'range' OR variable = 'b') ORDER BY -effect, turn"
+        "FROM neuron_labels WHERE place = 1 AND (family = 'range' OR variable = 'b')"
+        " AND NOT is_echo ORDER BY -effect, turn"
     )
     expected = {}
     for row in labels:
@@ -42,11 +43,11 @@ def test_for_ranks_by_swing_times_lead_on_the_fitting_half(shared_catalog):
     assert bag.target_pairs == {(a, b) for a in range(20) for b in range(20) if (a + b) % 10 == 3}
 
 
-def test_a_prompts_bag_has_the_labels_that_hold_on_it_at_its_places(shared_catalog):
+def test_a_prompts_bag_has_the_labels_that_are_active_on_it_at_its_places(shared_catalog):
     bag = compose.for_prompt(shared_catalog, "3+4=", limit=1000)
     expected = shared_catalog.sql(
-        "SELECT place, layer, neuron, heuristic FROM neuron_labels JOIN prompt_heuristics USING (run, heuristic)"
-        " WHERE a = 3 AND b = 4 AND place = 0"
+        "SELECT place, layer, neuron, heuristic FROM neuron_labels WHERE place = 0 AND NOT is_echo"
+        " AND active_inside = (heuristic IN (SELECT heuristic FROM prompt_heuristics WHERE a = 3 AND b = 4))"
     )
     assert {(*neuron, text) for neuron, texts in bag.neurons.items() for text in texts} == {
         tuple(row.values()) for row in expected

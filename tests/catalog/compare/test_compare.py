@@ -17,7 +17,7 @@ from neuroncat.catalog.compare.alignment import aligned
 from neuroncat.catalog.compare.matching import Ground, Labels, alike
 from neuroncat.catalog.heuristics import Heuristic, Range, Residues
 from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
-from neuroncat.ingest import ingest
+from neuroncat.ingest import ingest, record
 from neuroncat.ingest.progress import QUIET
 
 
@@ -44,16 +44,15 @@ def mask(catalog, text, run="tiny"):
     return catalog.matching(text, run).astype(float)
 
 
-def primaries(catalog, run, swapped, place=0, beyond=-1):
+def primaries(catalog, run, swapped, place=0):
     table = "swapped_labels" if swapped else "(FROM neuron_labels WHERE is_primary)"
     return catalog.sql(
         f"SELECT layer, neuron, heuristic, polarity, neurons.{'held_out_' * swapped}effect AS effect"
         f" FROM {table} JOIN neurons USING (run, place, layer, neuron) WHERE run = $run AND place = $place"
         " AND has_grid AND (layer, neuron) IN (SELECT layer, neuron FROM neuron_labels"
-        " WHERE run = $run AND place = $place AND is_primary AND beyond_forced_token >= $beyond)",
+        " WHERE run = $run AND place = $place AND is_primary)",
         run=run,
         place=place,
-        beyond=beyond,
     )
 
 
@@ -104,7 +103,7 @@ def test_a_run_agrees_with_itself_as_far_as_its_ceiling(family):
 
 def test_the_effect_that_shared_heuristics_carry(family):
     views = {
-        (run, swapped): primaries(family, run, swapped, place=1, beyond=0.01)
+        (run, swapped): primaries(family, run, swapped, place=1)
         for run in ("tiny", "tuned")
         for swapped in (False, True)
     }
@@ -197,7 +196,7 @@ def test_a_run_keeps_every_job_against_itself_and_fewer_between_its_halves(famil
     found, kept = compare(family, ["tiny", "tiny"], "neurons", place=1), []
     with family.session():
         having = family.matching("result > 9", "tiny")
-        for row in primaries(family, "tiny", True, place=1, beyond=0.01):
+        for row in primaries(family, "tiny", True, place=1):
             labels = family.sql(
                 "FROM neuron_labels WHERE run = 'tiny' AND place = 1 AND layer = $layer AND neuron = $neuron",
                 layer=row["layer"],
@@ -211,13 +210,11 @@ def test_a_run_keeps_every_job_against_itself_and_fewer_between_its_halves(famil
 
 def test_each_neuron_kept_changed_or_lost_its_job(family):
     rows = compare(family, ["tiny", "tuned"], "neurons", place=0).rows
-    assert len(rows) == len(primaries(family, "tiny", False, beyond=0.01))
+    assert len(rows) == len(primaries(family, "tiny", False))
     assert {"kept", "changed"} <= {row["job"] for row in rows}
     with family.session():
         for row in rows:
-            query = (
-                "FROM neuron_labels WHERE run = 'tuned' AND place = 0 AND layer = $layer AND neuron = $neuron"
-            )
+            query = "FROM neuron_labels WHERE NOT is_echo AND (run, place, layer, neuron) = ('tuned', 0, $layer, $neuron)"
             labels = family.sql(query, layer=row["layer"], neuron=row["neuron"])
             before = mask(family, row["before"]) * row["polarity_before"]
             same = [
@@ -229,7 +226,7 @@ def test_each_neuron_kept_changed_or_lost_its_job(family):
 def test_the_timeline_says_when_each_heuristic_appears(family):
     names = ["stranger", "tuned", "tiny"]
     rows = compare(family, names, place=1).rows
-    labels = {(name, half): primaries(family, name, half, 1, 0.01) for name in names for half in (0, 1)}
+    labels = {(name, half): primaries(family, name, half, 1) for name in names for half in (0, 1)}
     with family.session():
         having = family.matching("result > 9", "tiny")
         texts = {x["heuristic"] for own in labels.values() for x in own}
@@ -280,11 +277,16 @@ def test_a_hub_name_alone_does_not_align_a_model_in_memory(family):
     assert (aligned(family, hub, stranger), aligned(family, stranger, hub)) == (False, False)
 
 
-def test_echoes_of_the_forced_token_are_not_compared(family):
+def test_neurons_with_only_an_echo_are_not_compared(family):
     run = family.run("tiny")
     compared = Labels.of(family, run, 0, Ground.of(family, [run], 0), None)
-    assert (
-        len(compared.neuron)
-        == len(primaries(family, "tiny", False, beyond=0.01))
-        < len(primaries(family, "tiny", False))
-    )
+    with_any = family.sql("FROM neuron_labels WHERE run = 'tiny' AND place = 0 AND turn = 1 AND is_top")
+    assert len(compared.neuron) == len(primaries(family, "tiny", False)) < len(with_any)
+
+
+def test_recording_more_grids_changes_no_comparison(family, tmp_path):
+    more = Catalog(shutil.copy(family.path, tmp_path))
+    rows = more.sql("SELECT place, layer, neuron FROM neurons WHERE run = 'tiny' AND rank BETWEEN 13 AND 20")
+    record(more, [tuple(row.values()) for row in rows], "tiny", progress=QUIET)
+    for show in ("overlap", "neurons"):
+        assert compare(more, ["tiny", "tuned"], show) == compare(family, ["tiny", "tuned"], show)

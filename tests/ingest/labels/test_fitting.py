@@ -10,6 +10,7 @@ from neuroncat.catalog.heuristics import Heuristic, Range, Residues
 from neuroncat.catalog.heuristics.families import FAMILIES
 from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
 from neuroncat.ingest.labels.control import calibrate
+from neuroncat.ingest.labels.echoes import Written
 from neuroncat.ingest.labels.fitting import NEAR_COPY, Fitter, place_groups
 from neuroncat.ingest.labels.periods import Waves
 from neuroncat.ingest.labels.regression import Moments
@@ -18,15 +19,24 @@ from neuroncat.ingest.prompts.tokens import split
 
 
 @cache
-def setting(operator="add", hi=99):
+def rulebook(operator, hi):
+    return Rulebook(Problems.grid(OPERATORS[operator], 0, hi))
+
+
+@cache
+def setting(operator="add", hi=99, tens_written=False):
     problems = Problems.grid(OPERATORS[operator], 0, hi)
-    book, every = Rulebook(problems), np.arange(len(problems))
-    groups = place_groups(book, every, split(problems, 0), problems.result // 10, True, torch.device("cpu"))
-    return problems, book, Fitter(book, groups, fine=True)
+    book, every = rulebook(operator, hi), np.arange(len(problems))
+    written = problems.result[:, None] // 10 * tens_written
+    groups = place_groups(book, every, split(problems, 0), written, True, torch.device("cpu"))
+    return problems, book, Fitter(book, Written(groups), fine=True)
 
 
-def fit(neurons, operator="add", hi=99):
-    fitter, grids = setting(operator, hi)[2], torch.tensor(np.array(neurons).T, dtype=torch.float32)
+def fit(neurons, operator="add", hi=99, tens_written=False):
+    fitter, grids = (
+        setting(operator, hi, tens_written)[2],
+        torch.tensor(np.array(neurons).T, dtype=torch.float32),
+    )
     false_label_rate = calibrate(fitter, grids, seed=0)
     return fitter.fit(fitter.groups.sums(grids), resolution=1e-5), false_label_rate
 
@@ -70,7 +80,7 @@ def test_noise_constant_and_dead_neurons_get_no_label(operator, hi):
     shape = (300, len(problems))
     noise = [*random.normal(size=shape), *random.lognormal(0, 2, shape), *(random.random(shape) < 0.02)]
     still = [0 * problems.a, 0 * problems.a + 7.3, 1000 + 1e-4 * (problems.a > 5)]
-    labels, false_label_rate = fit([*still, *noise], operator, hi)
+    labels, false_label_rate = fit([*still, *noise], operator, hi, tens_written=operator != "div")
     assert (labels.rule[:3] < 0).all()
     assert (labels.rule[3:, 0] >= 0).float().mean() <= (0 if hi == 99 else 0.01)
     assert false_label_rate <= 0.01
@@ -109,33 +119,53 @@ def smooth_neurons(count=40):
 
 def test_every_figure_matches_least_squares_on_the_prompts():
     (problems, book, fitter), neurons = setting(), smooth_neurons()
-    labels, held = fit(neurons)[0], fitter.groups.held_out
-    by_token = np.eye(20)[problems.result // 10].T
+    labels, held = fit(neurons, tens_written=True)[0], fitter.groups.held_out
+    by_tens = list(np.eye(20)[problems.result // 10].T)
 
     def explained(values, columns):
-        design = np.array([np.ones(len(values)), *columns]).T
+        design = np.array(columns, dtype=float).T
         theta = np.linalg.lstsq(design[~held], values[~held])[0]
-        return 1 - np.mean((values - design @ theta)[held] ** 2) / values[held].var(), theta
+        errors = values - design @ theta, values - values[~held].mean()
+        return 1 - np.sum(errors[0][held] ** 2) / np.sum(errors[1][held] ** 2), theta
 
-    assert (labels.rule[:, 3] >= 0).sum() > 10
+    real = (labels.rule >= 0) & ~labels.is_echo
+    assert real[:, 3].sum() > 10 and labels.is_echo.sum() > 5
     for at, values in enumerate(neurons):
-        masks = [book.rules[rule].heuristic.mask(problems) for rule in labels.rule[at] if rule >= 0]
-        if not masks:
-            assert labels.first_try[at] < 0.1
-            continue
-        together, theta = explained(values, masks)
-        assert labels.explained[at] == pytest.approx(together, abs=1e-4)
-        assert [labels.baseline[at], *labels.coefficient[at, : len(masks)]] == pytest.approx(theta, abs=1e-3)
-        assert labels.added[at].nansum() == pytest.approx(together, abs=1e-4)
+        masks = [book.rules[rule].heuristic.mask(problems) for rule in labels.rule[at, real[at]]]
+        written, (together, theta) = explained(values, by_tens)[0], explained(values, by_tens + masks)
+        assert labels.explained[at].nan_to_num() == pytest.approx(together - written, abs=1e-4)
+        assert labels.coefficient[at, real[at]] == pytest.approx(theta[20:], abs=1e-3)
+        assert labels.added[at, real[at]].sum() == pytest.approx(together - written, abs=1e-4)
         for turn, mask in enumerate(masks):
-            alone, (_, slope) = explained(values, [mask])
-            beyond = explained(values, [*by_token, mask])[0] - explained(values, by_token)[0]
-            assert (labels.alone[at, turn], labels.polarity[at, turn]) == (
-                pytest.approx(alone, abs=1e-4),
-                np.sign(slope),
+            alone, slopes = explained(values, [*by_tens, mask])
+            assert labels.alone[at, turn] == pytest.approx(alone - written, abs=1e-4)
+            assert (labels.polarity[at, turn], labels.share[at, turn]) == (
+                np.sign(slopes[-1]),
+                pytest.approx(mask[~held].mean()),
             )
-            assert labels.beyond_forced_token[at, turn] == pytest.approx(beyond, abs=1e-4)
-            assert all(abs(np.corrcoef(mask, earlier)[0, 1]) < NEAR_COPY + 0.02 for earlier in masks[:turn])
+        for rule in labels.rule[at, labels.is_echo[at]]:
+            rest = values - theta[20:] @ np.reshape(masks, (-1, len(values)))
+            share, (_, slope) = explained(
+                rest, [np.ones(len(rest)), book.rules[rule].heuristic.mask(problems)]
+            )
+            assert labels.coefficient[at, len(masks)] == pytest.approx(slope, abs=1e-3)
+            assert labels.alone[at, len(masks)] == pytest.approx(
+                share * rest[held].var() / values[held].var(), abs=2e-3
+            )
+
+
+def test_no_two_labels_of_a_neuron_are_near_copies():
+    problems, book, _ = setting()
+    for rules in fit(smooth_neurons())[0].rule:
+        masks = [book.rules[rule].heuristic.mask(problems) for rule in rules if rule >= 0]
+        assert len(masks) < 2 or np.abs(np.triu(np.corrcoef(masks), 1)).max() < NEAR_COPY + 0.02
+
+
+def test_no_rule_has_a_bound_that_its_other_term_rules_out():
+    for rule in setting()[1].rules:
+        if rule.family == "either_order" and len(rule.heuristic.terms) == 2:
+            smaller, larger = rule.heuristic.terms
+            assert smaller.lo <= larger.lo and smaller.hi <= larger.hi, rule.heuristic.sql
 
 
 def test_the_held_out_half_chooses_nothing():
@@ -170,7 +200,7 @@ def test_planted_periods_and_phases_come_back_and_a_ramp_has_none():
         *(np.cos(2 * np.pi * (problems.result - phase) / period) for period, phase in waves),
         problems.result,
     ]
-    moments = Moments(fitter.groups, fitter.groups.sums(torch.tensor(np.array(neurons).T)))
+    moments = Moments(fitter.written, fitter.groups.sums(torch.tensor(np.array(neurons).T)))
     period, phase, share = Waves(book, fitter.groups, "result", problems.result).strongest(moments)
     assert torch.stack([period, phase], 1)[:-1] == pytest.approx(np.array(waves), abs=0.01)
     assert share[:-1] == pytest.approx(1, abs=1e-3)
@@ -195,21 +225,21 @@ def test_bumps_steps_and_ramps_have_no_period(operator):
         problems.a // 10 == 4,
         result == int(middle),
     ]
-    moments = Moments(fitter.groups, fitter.groups.sums(torch.tensor(np.array(neurons, dtype=float).T)))
+    moments = Moments(fitter.written, fitter.groups.sums(torch.tensor(np.array(neurons, dtype=float).T)))
     for variable in ("a", "b", "result"):
         assert Waves(book, fitter.groups, variable, problems[variable]).strongest(moments).isnan().all()
 
 
 def test_a_period_is_found_among_too_many_results_to_group_by_value():
     problems, book, fitter = setting("mul")
-    moments = Moments(fitter.groups, fitter.groups.sums(torch.tensor(problems.result[:, None] % 7 == 0)))
+    moments = Moments(fitter.written, fitter.groups.sums(torch.tensor(problems.result[:, None] % 7 == 0)))
     assert Waves(book, fitter.groups, "result", problems.result).strongest(moments)[0] == 7
 
 
 def test_a_comb_has_its_own_period_rather_than_a_harmonic():
     problems, book, fitter = setting()
     combs = problems.result[:, None] % 10 == np.arange(10)
-    moments = Moments(fitter.groups, fitter.groups.sums(torch.tensor(combs)))
+    moments = Moments(fitter.written, fitter.groups.sums(torch.tensor(combs)))
     period, phase, _ = Waves(book, fitter.groups, "result", problems.result).strongest(moments)
     assert period.tolist() == [10] * 10
     assert (phase.round() % 10).tolist() == list(range(10))

@@ -5,6 +5,8 @@ import pytest
 import tiny
 import torch
 
+from neuroncat.ingest import ingest
+from neuroncat.ingest.progress import QUIET
 from neuroncat.ingest.run.top_neurons import NEIGHBOURS
 
 
@@ -24,36 +26,67 @@ def truth(shared_catalog):
     return neurons.numpy(), weights[..., [row["answer_ids"][-1] for row in rows]], weights
 
 
+def explained(values, columns, held):
+    """Held-out variance, by least squares on the prompts."""
+    design = np.array(columns, dtype=float).T
+    error = values - design @ np.linalg.lstsq(design[~held], values[~held])[0]
+    return 1 - np.sum(error[held] ** 2) / np.sum((values - values[~held].mean())[held] ** 2)
+
+
 def test_explained_overlap_and_directness(shared_catalog, truth):
     (problems, held), rules = shared_catalog.problems(), shared_catalog.heuristics()
-    labels = shared_catalog.sql("FROM neuron_labels WHERE place = 0")
-    assert {label["overlap"] is None for label in labels} == {True, False}
+    labels, tens = (
+        shared_catalog.sql("FROM neuron_labels WHERE place = 0"),
+        list(np.eye(4)[problems.result // 10].T),
+    )
+    assert {label["is_top"] for label in labels} == {label["is_echo"] for label in labels} == {True, False}
     for label in labels:
         values, weights = (array[label["layer"], label["neuron"]] for array in truth[:2])
         mask = rules[label["heuristic"]].mask(problems)
-        predicted = np.where(mask, values[mask & ~held].mean(), values[~mask & ~held].mean())
-        assert label["explained"] == pytest.approx(
-            1 - np.mean((values - predicted)[held] ** 2) / values[held].var(), abs=1e-3
-        )
-        if label["overlap"] is not None:
+        beyond = explained(values, [*tens, mask], held) - explained(values, tens, held)
+        assert label["beyond_forced_token"] == pytest.approx(beyond, abs=0.01 if label["is_echo"] else 1e-3)
+        assert label["is_echo"] or label["explained"] == label["beyond_forced_token"] >= 0.01
+        if label["is_top"]:
             strongest = np.argsort(-label["polarity"] * values)[: mask.sum()]
             assert label["overlap"] == pytest.approx(mask[strongest].mean(), abs=1e-4)
             score = label["polarity"] * np.corrcoef(mask[~held], weights[~held])[0, 1]
             assert label["direct_score"] == pytest.approx(score, abs=1e-3)
 
 
-def test_the_predicted_grid_explains_what_the_neuron_row_says(shared_catalog, truth):
+def test_a_neurons_row_and_its_predicted_grid(shared_catalog, truth):
     problems, held = shared_catalog.problems()
-    for row in shared_catalog.sql("FROM neurons WHERE place = 0 AND explained > 0 AND rank % 8 = 1"):
+    tens = list(np.eye(4)[problems.result // 10].T)
+    rows = shared_catalog.sql("FROM neurons WHERE place = 0 AND explained > 0 AND rank % 4 = 1")
+    assert rows
+    for row in rows:
         values = truth[0][row["layer"], row["neuron"]]
         predicted = shared_catalog.predicted_grid(row["layer"], row["neuron"]).values.ravel()
-        assert row["explained"] == pytest.approx(
-            1 - np.mean((values - predicted)[held] ** 2) / values[held].var(), abs=1e-3
-        )
-        tens = problems.result // 10
-        by_token = np.array([values[(tens == digit) & ~held].mean() for digit in range(4)])[tens]
-        expected = 1 - np.mean((values - by_token)[held] ** 2) / values[held].var()
-        assert row["forced_token_explained"] == pytest.approx(expected, abs=1e-3)
+        written = explained(values, tens, held)
+        [real] = shared_catalog.arrays(
+            f"SELECT string_agg(format('{{}} * ({{}})::INT', coefficient, heuristic), ' + ') FROM neuron_labels"
+            f" WHERE (place, layer, neuron) = (0, {row['layer']}, {row['neuron']}) AND NOT is_echo"
+        ).popitem()[1]
+        real = shared_catalog.arrays(f"SELECT ({real})::DOUBLE AS x FROM prompts ORDER BY a, b")["x"]
+        assert row["forced_token_explained"] == pytest.approx(written, abs=1e-3)
+        assert row["explained"] == pytest.approx(explained(values, [*tens, real], held) - written, abs=1e-3)
+        design = np.array([*tens, predicted]).T[~held]
+        assert np.linalg.lstsq(design, values[~held])[0][-1] == pytest.approx(1, abs=1e-2)
+        assert predicted[~held].mean() == pytest.approx(values[~held].mean(), abs=1e-4)
+
+
+def test_labels_in_bfloat16_are_those_in_float32(catalog, model_folder):
+    [half] = ingest(model_folder, catalog, like="tiny", dtype="bfloat16", device="cpu", progress=QUIET)
+    query = (
+        "SELECT place, layer, neuron, heuristic, explained FROM neuron_labels WHERE run = $run AND is_primary"
+    )
+    rows = catalog.sql(
+        f"SELECT ours.heuristic = theirs.heuristic AS same, abs(ours.explained - theirs.explained) AS gap"
+        f" FROM ({query.replace('$run', '$full')}) AS ours LEFT JOIN ({query}) AS theirs USING (place, layer, neuron)",
+        run=half.run,
+        full="tiny",
+    )
+    assert len(rows) > 100 and np.mean([bool(row["same"]) for row in rows]) > 0.8
+    assert np.median([row["gap"] for row in rows if row["same"]]) < 0.01
 
 
 def test_output_weights_and_extreme_tokens(shared_catalog, truth):

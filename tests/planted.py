@@ -1,0 +1,31 @@
+"""A tiny model whose last layer's first neurons are set by hand, as functions of the sum and the answer so far."""
+
+import re
+
+import tiny
+import torch
+
+LAYER = 1
+
+
+def model(neurons):
+    """Each of `neurons` is a function of (a, b, written), where `written` is the answer's text so far."""
+    made, pieces = tiny.model(), tiny.tokenizer().convert_ids_to_tokens(range(len(tiny.tokenizer())))
+    fed = []
+
+    def values(text):
+        asked = re.fullmatch(r"<s>(\d+)\+(\d+)=(\d*)", text)
+        return [float(neuron(int(asked[1]), int(asked[2]), asked[3])) if asked else 0.0 for neuron in neurons]
+
+    def activation(_, __, output):
+        rows = [[pieces[token] for token in row] for row in fed.pop()]
+        wanted = [[values("".join(row[: end + 1])) for end in range(len(row))] for row in rows]
+        return torch.cat([output.new_tensor(wanted), output[..., len(neurons) :]], dim=-1)
+
+    mlp = made.model.layers[LAYER].mlp
+    made.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].tolist()))
+    mlp.act_fn.register_forward_hook(activation)
+    mlp.up_proj.register_forward_hook(
+        lambda _, __, output: output.index_fill(-1, torch.arange(len(neurons)), 1)
+    )
+    return made
