@@ -42,21 +42,25 @@ def tokenizer(whole_numbers=False):
 
 
 def model(shape="llama", words=None, seed=0, **settings):
-    """Norm gains and biases are random too: at their initial 1 and 0, forgetting them would go unseen."""
     torch.manual_seed(seed)
     special = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
     settings = SHAPES.get(shape, (GATED,))[0] | special | {"vocab_size": len(words or tokenizer())} | settings
-    made = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(shape, **settings))
+    config = transformers.AutoConfig.for_model(shape, **settings)
+    return randomised(transformers.AutoModelForCausalLM.from_config(config))
+
+
+def randomised(made):
+    """Norm gains and biases are random too: at their initial 1 and 0, forgetting them would go unseen."""
     with torch.no_grad():
         for weight in made.parameters():
             weight.copy_(torch.randn_like(weight) * 0.2 + (weight if weight.ndim == 1 else 0))
     return made.eval()
 
 
-def trained(operands, steps, batch):
+def trained(operands, steps, batch, line="<s>{a}+{b}={result}\n"):
     """A Llama that has been taught "a+b=" for operands below this."""
     made, words = model(), tokenizer()
-    texts = [f"<s>{a}+{b}={a + b}\n" for a in range(operands) for b in range(operands)]
+    texts = [line.format(a=a, b=b, result=a + b) for a in range(operands) for b in range(operands)]
     ids = torch.tensor([words.encode(text.ljust(len(texts[-1]), "\n")) for text in texts])
     answered = (ids == words.convert_tokens_to_ids("=")).cumsum(1)[:, :-1] > 0
     optimiser = torch.optim.Adam(made.parameters(), 0.01)
@@ -67,6 +71,17 @@ def trained(operands, steps, batch):
         torch.nn.functional.cross_entropy(logits[answered[some]], ids[some, 1:][answered[some]]).backward()
         optimiser.step()
     return made
+
+
+def native(words=None, **settings):
+    """A bridge around a model that was built in TransformerLens."""
+    from transformer_lens.config import TransformerBridgeConfig
+    from transformer_lens.model_bridge import TransformerBridge
+
+    sizes = {"d_model": 32, "d_head": 8, "n_heads": 4, "n_layers": 2, "n_ctx": 32, "d_mlp": 48}
+    torch.manual_seed(0)
+    config = TransformerBridgeConfig(**sizes | settings, d_vocab=len(words or tokenizer()))
+    return randomised(TransformerBridge.boot_native(config))
 
 
 def save(folder, made, words=None):

@@ -7,7 +7,7 @@ Scores are shown by the key's position, [slots, heads * span], whatever the pack
 can see, no two have the same position.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,9 +18,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
+from neuroncat.ingest.model.architecture import Hook
+
 NAME = "neuroncat"
 KINDS = ("queries", "keys", "values", "scores")
-Hook = Callable[[Tensor], Tensor | None]
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,17 @@ replacement. The exception is "pattern", which is [rows, heads, queries, keys] a
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.ingest.model import attention
-from neuroncat.ingest.model.architecture import dissect
-from neuroncat.ingest.model.attention import Hook as Hook
+from neuroncat.catalog.errors import NeuroncatError, first_line
+from neuroncat.ingest.model import attention, modes
+from neuroncat.ingest.model.architecture import Hook as Hook
+from neuroncat.ingest.model.architecture import alibi_once, dissect, on_input, on_output
+from neuroncat.ingest.model.unembedding import Float32Products
 
 Inner = Literal["queries", "keys", "values", "scores"]
 Kind = Literal["residual", "heads", "pattern", "attention", "neurons", "mlp", "final"] | Inner
@@ -37,7 +38,7 @@ class Site(NamedTuple):
 
 @dataclass(frozen=True)
 class Output:
-    logits: Tensor  # [reads, vocabulary]
+    logits: Tensor  # [reads, vocabulary], in float32
     unembedded: Tensor  # [reads, d_model]: what the final norm gave
 
 
@@ -53,16 +54,17 @@ class Network:
         self.layers = len(self.anatomy.layers)
         self.heads = self.anatomy.heads
         self.attention_layers = [index for index, layer in enumerate(self.anatomy.layers) if layer.out]
-        self.widths: dict[Site, int] = {}
+        self._kind = type(model).__name__
+        self._config = model.config.get_text_config()
+        self._embedded = embedding.weight.shape[0]
         self._span = 0  # how many positions the scores cover, while attention is opened
         with self.borrowed():
-            output = self.forward(*self.probe(), {site: self._measure(site) for site in self.sites()})
+            output, self.widths = self._measure()
+            self._check_causal(output)
         self.vocabulary, self.d_model = output.logits.shape[-1], output.unembedded.shape[-1]
         self.width = self.widths[Site("neurons", 0)]
-        if any(self.widths.get(Site("neurons", layer)) != self.width for layer in range(self.layers)):
-            raise NeuroncatError(
-                f"the MLPs of {type(model).__name__} differ in width, which a run cannot hold"
-            )
+        if any(self.widths[Site("neurons", layer)] != self.width for layer in range(self.layers)):
+            raise NeuroncatError(f"the MLPs of {self._kind} differ in width, which a run cannot hold")
 
     def sites(self) -> list[Site]:
         """Every site but those inside attention."""
@@ -81,10 +83,18 @@ class Network:
 
     def forward(self, inputs: Mapping[str, Any], reads: Tensor, hooks: Mapping[Site, Hook]) -> Output:
         """Run the model with hooks, and unembed only the slots in `reads`."""
+        if (token := int(inputs["input_ids"].max())) >= self._embedded:
+            raise NeuroncatError(
+                f"the tokenizer is not this model's: it gives token {token:,}, and the model has {self._embedded:,}"
+            )
+        if any(site.kind == "pattern" for site in hooks) and not self.model._can_set_attn_implementation():
+            inputs = {**inputs, "output_attentions": True}  # older code returns patterns only on request
         unembedded = []
 
         def keep_reads(stream: Tensor) -> Tensor:
             unembedded.append(stream.flatten(0, -2)[reads.to(stream.device)])
+            if self.dtype != torch.float32:
+                stack.enter_context(Float32Products())
             return unembedded[0][None]
 
         with ExitStack() as stack:
@@ -95,36 +105,40 @@ class Network:
                 else:
                     stack.enter_context(self._attach(site, hook))
             stack.enter_context(attention.tapped(inner, inputs.get("position_ids"), self._span))
-            stack.enter_context(self.anatomy.unembed.register_forward_pre_hook(lambda _, x: keep_reads(x[0])))
-            logits = self.model(**inputs).logits[0]
-        return Output(logits.to(self.device), unembedded[0].to(self.device))
+            stack.enter_context(on_input(self.anatomy.unembed, keep_reads))
+            logits = self.model(**inputs)[0][0]
+        return Output(logits.to(self.device, torch.float32), unembedded[0].to(self.device))
+
+    def close(self, ours: Tensor, theirs: Tensor) -> bool:
+        """Whether two computations differ by no more than this precision's rounding."""
+        tolerance = 2e-3 if self.dtype == torch.float32 else 0.08
+        ours, theirs = ours.to(self.device, torch.float32), theirs.to(self.device, torch.float32)
+        return ours.shape == theirs.shape and bool((ours - theirs).norm() <= tolerance * theirs.norm())
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """No dropout and no weight gradients inside the block; afterwards the model is as it was."""
-        training = [module for module in self.model.modules() if module.training]
-        learning = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self.model.eval().requires_grad_(False)
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            for module in training:
-                module.training = True
-            for parameter in learning:
-                parameter.requires_grad_(True)
+        """The model is ready to be measured inside the block; afterwards it is as it was, and so is torch."""
+        with (
+            modes.plain_torch(self.device),
+            modes.frozen(self.model),
+            self.attention_implementation(self._maskable_attention()),
+            # Training with checkpoints leaves a hook that has every embedding ask for gradients.
+            on_input(self.anatomy.layers[0].block, Tensor.detach),
+        ):
+            yield
 
     @contextmanager
     def attention_implementation(self, name: str) -> Iterator[None]:
         """Only "eager" computes the attention patterns."""
-        before = self.model.config._attn_implementation
-        if name != before:
-            self.model.set_attn_implementation(name)
-        try:
-            yield
-        finally:
+        before = self._config._attn_implementation
+        with ExitStack() as stack:
             if name != before:
-                self.model.set_attn_implementation(before)
+                stack.callback(setattr, self._config, "_attn_implementation", before)
+                self._config._attn_implementation = name
+                for layer in self.anatomy.layers if name == "eager" else ():
+                    if layer.attention:
+                        stack.enter_context(alibi_once(layer.attention))
+            yield
 
     @contextmanager
     def opened(self, sites: Iterable[Site], span: int) -> Iterator[None]:
@@ -134,7 +148,7 @@ class Network:
             return
         if self._closed_because:
             raise UnservedError(
-                f"the queries, keys, values and scores of {type(self.model).__name__} are out of reach:"
+                f"the queries, keys, values and scores of {self._kind} are out of reach:"
                 f" {self._closed_because}"
             )
         with self._opened(span):
@@ -158,16 +172,52 @@ class Network:
         seen: list[Tensor] = []
         hooks = {Site("queries", layer): seen.append for layer in self.attention_layers}
         with self.attention_implementation("eager"):
-            own = self.forward(inputs, reads, {}).unembedded.float()
+            own = self.forward(inputs, reads, {}).unembedded
         with self._opened(len(reads)):
-            ours = self.forward(inputs, reads, hooks).unembedded.float()
-        tolerance = 1e-3 if torch.finfo(self.dtype).bits >= 32 else 0.08
-        if len(seen) != len(hooks) or not (ours - own).norm() <= tolerance * own.norm():
+            ours = self.forward(inputs, reads, hooks).unembedded
+        if len(seen) != len(hooks) or not self.close(ours, own):
             return "its attention is more than a softmax of queries times keys"
         return None
 
-    def _measure(self, site: Site) -> Hook:
-        return lambda tensor: self.widths.__setitem__(site, tensor.shape[-1])
+    def _maskable_attention(self) -> str:
+        """Flash attention takes no mask of ours: given one, it ruins the process's CUDA context."""
+        own = self._config._attn_implementation
+        if own in (None, "eager", "sdpa", attention.NAME):
+            return own
+        if not self.model._can_set_attn_implementation():
+            raise NeuroncatError(f"{self._kind} cannot leave {own}: load it with attn_implementation='eager'")
+        return "sdpa" if self.model._supports_sdpa else "eager"
+
+    def _measure(self) -> tuple[Output, dict[Site, int]]:
+        """The probe's output, and the width of each site."""
+        inputs, reads = self.probe()
+        shapes: dict[Site, list[torch.Size]] = {site: [] for site in self.sites()}
+        hooks = {site: partial(lambda seen, x: seen.append(x.shape), seen) for site, seen in shapes.items()}
+        try:
+            output = self.forward(inputs, reads, hooks)
+        except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
+            raise NeuroncatError(f"{self._kind} fails on four tokens: {first_line(error)}") from error
+        for site, seen in shapes.items():
+            if [shape[0] for shape in seen] != [len(reads)]:
+                raise NeuroncatError(
+                    f"layer {site.layer % self.layers} of {self._kind} does not compute its {site.kind}"
+                    " exactly once for each token"
+                )
+        return output, {site: shape[-1] for site, [shape] in shapes.items()}
+
+    def _check_causal(self, probed: Output) -> None:
+        """An answer's tokens are all read in one pass, so no token may depend on what follows it."""
+        inputs, reads = self.probe()
+        ids = inputs["input_ids"].clone()
+        ids[0, -1] += 1
+        # Half precision rounds differently at another length, by too much to tell.
+        ids = ids[:, :-1] if self.dtype == torch.float32 else ids
+        other = self.forward(inputs | {"input_ids": ids}, reads[:-1], {}).unembedded
+        if probed.unembedded.isfinite().all() and not self.close(other, probed.unembedded[:-1]):
+            raise NeuroncatError(
+                f"what {self._kind} computes at a token depends on later ones: it is not causal, or has a"
+                " hook that is random or counts positions from the end"
+            )
 
     def _attach(self, site: Site, hook: Hook) -> Any:
         layer = self.anatomy.layers[site.layer]
@@ -184,15 +234,10 @@ class Network:
         if module is None:
             raise NeuroncatError(f"layer {site.layer} has no attention heads")
 
-        # Not recursive: a closure that names itself is a cycle, and would keep each batch's tensors alive.
-        def flattened(value: Tensor | tuple[Any, ...]) -> Any:
-            first = value[0] if isinstance(value, tuple) else value
-            if (new := hook(first.flatten(0, -2))) is None:
-                return value
-            return (new.view(first.shape), *value[1:]) if isinstance(value, tuple) else new.view(first.shape)
+        def flattened(tensor: Tensor) -> Tensor | None:
+            new = hook(tensor.flatten(0, -2))
+            return None if new is None else new.view(tensor.shape)
 
         if site.kind == "pattern":
             return module.register_forward_hook(lambda _, __, output: hook(output[1]))
-        if site.kind in ("residual", "heads", "neurons"):
-            return module.register_forward_pre_hook(lambda _, inputs: flattened(inputs))
-        return module.register_forward_hook(lambda _, __, output: flattened(output))
+        return (on_input if site.kind in ("residual", "heads", "neurons") else on_output)(module, flattened)

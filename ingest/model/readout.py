@@ -5,18 +5,21 @@ With each norm's scale frozen, the path is linear:
     contribution = activation * (W_out @ direction(token)) / scale
 
 Gains, biases and multipliers are measured by calling the modules, never by reading their weights, so the
-same code is right for every kind of norm and for adapted, transposed or offloaded projections.
+same code is right for every kind of norm and for adapted, transposed, offloaded or hooked projections.
 """
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from math import isfinite, nan
 from typing import Literal, Self
 
 import torch
 from torch import Tensor, nn
 
-from neuroncat.ingest.model.network import Network, Output, Site
+from neuroncat.ingest.model.architecture import on_input, on_output
+from neuroncat.ingest.model.network import Hook, Network, Site
 
 Writer = Literal["neurons", "heads"]
 OUTPUT_OF: dict[Writer, Literal["mlp", "attention"]] = {"neurons": "mlp", "heads": "attention"}
@@ -72,17 +75,12 @@ class Readout:
             )
             if module
         }
-        seen: dict[Site, Tensor] = {}
-
-        def keep(site: Site, tensor: Tensor) -> None:
-            seen[site] = tensor.to(network.device)
-
-        output = network.forward(*network.probe(), {site: partial(keep, site) for site in network.sites()})
-        self.logit_scale = 1.0 if anatomy.capped_logits else self._logit_scale(output)
+        # How much of each MLP's and attention's output reaches the final norm, and of that norm's the logits.
+        self.shares, self.multiplier = self._shares(), self._logit_multiplier()
         # Where blocks normalise the stream itself (OPT-350m), no part has a direct path: all is NaN.
-        additive = self.final is not None and all(self._adds_up(seen, at) for at in network.attention_layers)
-        self.multiplier = anatomy.residual_multiplier if additive else float("nan")
-        self.linear = additive and not self.norms
+        if not isfinite(self.multiplier + sum(self.shares.values())):
+            self.shares, self.multiplier = dict.fromkeys(self.shares, nan), nan
+        self.linear = isfinite(self.multiplier) and not self.norms
 
     def sites(self) -> list[Site]:
         """What `scale` needs to have recorded."""
@@ -101,34 +99,36 @@ class Readout:
     def directions(self, tokens: Tensor) -> Tensor:
         """[tokens, d_model]: the direction in the final residual stream that each token's logit reads."""
         network = self.network
-        if not self.final or network.d_model != self.d_model:
+        if not self.final or not isfinite(self.multiplier):
             return torch.full((len(tokens), self.d_model), torch.nan, device=network.device)
         rows = [
             self._pull(network.anatomy.unembed, self._one_hot(some, network.vocabulary), self.d_model)
             for some in tokens.split(512)
         ]
-        return self.final.pull(torch.cat(rows)) * self.logit_scale
+        return self.final.pull(torch.cat(rows)) * self.multiplier
 
     def weights(self, kind: Writer, layer: int, directions: Tensor) -> Tensor:
         """[directions, width]: logit per unit of each neuron, or of each dimension of the heads."""
-        if norm := self.norms.get(Site(OUTPUT_OF[kind], layer)):
+        output = Site(OUTPUT_OF[kind], layer)
+        if norm := self.norms.get(output):
             directions = norm.pull(directions)
         parts = self.network.anatomy.layers[layer]
         projection = parts.down if kind == "neurons" else parts.out
         assert projection is not None
-        return self._pull(projection, directions, self.network.widths[Site(kind, layer)]) * self.multiplier
+        return (
+            self._pull(projection, directions, self.network.widths[Site(kind, layer)]) * self.shares[output]
+        )
 
     def vocabulary_weights(self, layer: int, neurons: Tensor) -> Tensor:
         """[neurons, vocabulary]: logit per unit of each of these neurons."""
         network = self.network
-        if not self.final or network.d_model != self.d_model:
+        if not self.final or not isfinite(self.multiplier):
             return torch.full((len(neurons), network.vocabulary), torch.nan, device=network.device)
         written = self._push(network.anatomy.layers[layer].down, self._one_hot(neurons, network.width))
         if norm := self.norms.get(Site("mlp", layer)):
             written = norm.push(written)
-        return self._push(
-            network.anatomy.unembed, self.final.push(written) * self.multiplier * self.logit_scale
-        )
+        share = self.shares[Site("mlp", layer)] * self.multiplier
+        return self._push(network.anatomy.unembed, self.final.push(written) * share)
 
     def _one_hot(self, indices: Tensor, width: int) -> Tensor:
         return torch.zeros(len(indices), width, device=self.network.device).scatter_(1, indices[:, None], 1.0)
@@ -136,27 +136,68 @@ class Readout:
     def _pull(self, linear: nn.Module, directions: Tensor, width: int) -> Tensor:
         with torch.enable_grad():
             inputs = directions.new_zeros(len(directions), width, dtype=self.network.dtype).requires_grad_()
-            outputs = linear(inputs[None])[0]
+            outputs = _call(linear, inputs)
             return torch.autograd.grad(outputs, inputs, directions.to(outputs))[0].float()
 
     def _push(self, linear: nn.Module, vectors: Tensor) -> Tensor:
         # Weights are small: scaled up, they are not lost beside the bias in half precision.
         size = vectors.abs().amax(-1, keepdim=True).clamp(min=1e-20) / 64
         inputs = torch.cat([vectors / size, torch.zeros_like(vectors[:1])]).to(self.network.dtype)
-        outputs = linear(inputs[None])[0].to(vectors)
+        outputs = _call(linear, inputs).to(vectors)
         return outputs[:-1].sub_(outputs[-1]).mul_(size)
 
-    def _logit_scale(self, output: Output) -> float:
-        raw = self.network.anatomy.unembed(output.unembedded[None])[0].to(output.logits).double()
-        return float((raw * output.logits).sum() / raw.square().sum())
+    def _shares(self) -> dict[Site, float]:
+        """With every matrix in the blocks cut out of the graph, gradients follow the residual stream alone."""
+        network = self.network
+        writers = [site for site in network.sites() if site.kind in OUTPUT_OF.values()]
+        seen: dict[Site, Tensor] = {}
+        joined: dict[Site, Tensor] = {}
 
-    def _adds_up(self, seen: Mapping[Site, Tensor], layer: int) -> bool:
-        """Whether this block's output is its input plus what its attention and its MLP wrote."""
-        after = seen[
-            Site("residual", layer + 1) if layer + 1 < self.network.layers else Site("final")
-        ].float()
-        total = seen[Site("residual", layer)].float()
-        for site in (Site("attention", layer), Site("mlp", layer)):
-            written = self.norms[site].module(seen[site][None])[0] if site in self.norms else seen[site]
-            total = total + self.network.anatomy.residual_multiplier * written.to(total)
-        return bool((after - total).norm() <= 0.02 * after.norm())
+        def join(site: Site, tensor: Tensor) -> Tensor:
+            joined[site] = tensor.detach().requires_grad_()
+            return joined[site].clone()  # Falcon adds to it in place
+
+        hooks: dict[Site, Hook] = {site: partial(seen.__setitem__, site) for site in self.sites()}
+        hooks |= {site: partial(join, site) for site in writers if site not in self.norms}
+        with ExitStack() as stack, torch.enable_grad():
+            for module in (module for layer in network.anatomy.layers for module in layer.block.modules()):
+                if any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
+                    stack.enter_context(on_output(module, Tensor.detach))
+            for site in self.norms.keys() & writers:
+                stack.enter_context(on_output(self.norms[site].module, partial(join, site)))
+            network.forward(*network.probe(), hooks)
+        stream = seen[Site("final")]
+        signs = (1 - 2 * (torch.arange(self.d_model) % 3 == 0)).to(stream)
+        gradients = torch.autograd.grad(
+            stream, list(joined.values()), signs.expand_as(stream), materialize_grads=True
+        )
+        shares = {}
+        for site, gradient in zip(joined, gradients, strict=True):
+            each, norm = (gradient.to(signs) * signs).float(), self.norms.get(site)
+            direct = norm is None or network.close(norm.module(seen[site][None]), joined[site])
+            shares[site] = float(each.mean()) if direct and each.std() <= 1e-4 * each.mean().abs() else nan
+        return shares
+
+    def _logit_multiplier(self) -> float:
+        """What scales the final norm's output before the unembedding, times the slope at 0 of what follows."""
+        network, streams = self.network, list[Tensor]()
+        if not self.final or network.d_model != self.d_model:
+            return nan
+        zero = torch.zeros((), device=network.device, requires_grad=True)
+
+        def at_zero(logits: Tensor) -> Tensor:
+            return torch.zeros_like(logits) + zero.to(logits.device)
+
+        with torch.enable_grad(), on_output(network.anatomy.unembed, at_zero):
+            output = network.forward(*network.probe(), {Site("final"): streams.append})
+            after = float(torch.autograd.grad(output.logits.mean(), zero)[0])
+        read = output.unembedded.detach().float()
+        normed = self.final.module(streams[0].detach()[None])[0].to(read)
+        before = float((read * normed).sum() / normed.square().sum())
+        return before * after if network.close(before * normed, read) else nan
+
+
+def _call(linear: nn.Module, inputs: Tensor) -> Tensor:
+    """The inputs enter where activations are read: past the user's hooks, which those have been through."""
+    with on_input(linear, lambda _: inputs[None]):
+        return linear(inputs.detach().clone()[None])[0]

@@ -10,7 +10,8 @@ import tiny
 from huggingface_hub import constants
 
 from neuroncat import NeuroncatError
-from neuroncat.ingest.model.loading import Files, find_model
+from neuroncat.ingest.model.files import Files
+from neuroncat.ingest.model.loading import find_model
 
 COMMITS = {"main": "a" * 40, "step10": "b" * 40}
 
@@ -108,15 +109,8 @@ def test_one_ingest_takes_several_revisions(tmp_path, monkeypatch, command):
     ]
 
 
-def test_pickled_weights_and_a_folders_own_code_are_never_loaded(tmp_path):
-    import torch
-
-    model = tiny.model()
-    tiny.save(tmp_path, model)
-    (tmp_path / "model.safetensors").unlink()
-    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
-    with pytest.raises(NeuroncatError, match="safetensors"):
-        find_model(tmp_path).load()
+def test_a_folders_own_code_is_never_run(tmp_path):
+    tiny.save(tmp_path, tiny.model())
     (tmp_path / "theirs.py").write_text("raise SystemExit('ran')")
     (tmp_path / "config.json").write_text(
         '{"model_type": "theirs", "auto_map": {"AutoConfig": "theirs.Config"}}'

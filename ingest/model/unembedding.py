@@ -1,0 +1,40 @@
+"""Logits in float32 from a model in half precision.
+
+Above 16, bfloat16 moves in steps of 0.125, which ties answers and rounds small effects to nothing. Only the
+unembedding's product is replaced, so the model's own code still loads offloaded weights, adds an adapter,
+and scales or caps the result.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
+
+ROWS = 2048  # of the matrix that are held in float32 at once, where the device has no mixed product
+
+
+class Float32Products(TorchFunctionMode):
+    """Inside the block, linear layers give float32, whatever the precision of their weights."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return (_linear if func is linear else func)(*args, **kwargs or {})
+
+
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.dtype == torch.float32 or type(weight.data) is not Tensor:  # a quantised tensor has its own
+        return linear(inputs.to(weight.dtype), weight, bias).float()
+    flat = inputs.detach().flatten(0, -2)
+    if weight.is_cuda:
+        exact = torch.mm(flat.to(weight.dtype), weight.T, out_dtype=torch.float32)
+    else:
+        exact = torch.cat([linear(flat.float(), rows.float()) for rows in weight.split(ROWS)], dim=1)
+    exact = exact.unflatten(0, inputs.shape[:-1])
+    if inputs.requires_grad:  # the rounded product carries the gradient, and adds nothing to the value
+        rounded = linear(inputs.to(weight.dtype), weight)
+        exact = exact + (rounded - rounded.detach())
+    return exact if bias is None else exact + bias
