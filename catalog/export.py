@@ -1,6 +1,7 @@
 """A bag as a file for other tools: JSON, CSV, a Neuronpedia list, or a script that needs no neuroncat."""
 
 import json
+import re
 from importlib.resources import files
 from pathlib import Path
 from pprint import pformat
@@ -15,11 +16,12 @@ from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run
 
 BAG_VERSION = 1
+NEURONPEDIA_MOST = 150  # entries in a quick list
 SCRIPTS = ("transformer-lens", "nnsight", "hooks")
 SUFFIXES = {"json": ".json", "csv": ".csv", "neuronpedia": ".json"} | dict.fromkeys(SCRIPTS, ".py")
 RUN_FIELDS = (
-    *("run", "identity", "weights", "commit", "adapter", "adapter_commit", "dtype"),
-    *("operator", "operand_lo", "operand_hi", "template", "chat", "checks_stop", "seed"),
+    *("run", "identity", "weights", "commit", "adapter", "adapter_commit", "dtype", "origin", "tokenizer"),
+    *("operator", "operand_lo", "operand_hi", "template", "chat", "start_token", "checks_stop", "seed"),
     *("layers", "neurons_per_layer"),
 )
 
@@ -40,16 +42,14 @@ def export(
             content["experiment"] = _experiment(catalog, bag, run)
         elif form in SCRIPTS:
             content["experiment"] = {"mode": "mean", "prompts": _examples(catalog, bag, run), "controls": {}}
+        if form in SCRIPTS:
+            content["check"] = _known_logits(catalog, run)
     if form == "json":
         return _json_lines(content) + "\n"
     if form == "csv":
         return Rows(row | {"heuristics": "; ".join(row["heuristics"])} for row in content["neurons"]).to_csv()
     if form == "neuronpedia":
-        model = Path(run.model).name.lower()
-        distinct = dict.fromkeys((neuron.layer, neuron.neuron) for neuron in bag.neurons)
-        return Rows(
-            {"modelId": model, "layer": str(layer), "index": str(index)} for layer, index in distinct
-        ).to_json()
+        return _neuronpedia_list(bag, run).to_json()
     del content["bag"]["target_pairs"]
     scripts = files("neuroncat.catalog.bags") / "scripts"
     head, ablate, tail = (
@@ -93,6 +93,32 @@ def _neurons(catalog: Catalog, run: Run, neurons: list[Neuron]) -> list[Row]:
         }
         for row in neuron_rows(catalog, run, neurons)
     ]
+
+
+def _neuronpedia_list(bag: Bag, run: Run) -> Rows:
+    if run.adapter:
+        raise NeuroncatError(
+            f"run {run.run} has an adapter, and Neuronpedia would show the base model's neurons"
+        )
+    distinct = dict.fromkeys((neuron.layer, neuron.neuron) for neuron in bag.neurons)
+    if len(distinct) > NEURONPEDIA_MOST:
+        raise NeuroncatError(
+            f"a Neuronpedia list holds {NEURONPEDIA_MOST} neurons, and this bag has {len(distinct):,}:"
+            " make a smaller bag"
+        )
+    model = Path(run.model).name.lower()
+    for hub, own in ((r"^gpt2$", "gpt2-small"), (r"^(meta-)?llama-(?=\d)", "llama"), (r"-instruct$", "-it")):
+        model = re.sub(hub, own, model)
+    return Rows({"modelId": model, "layer": str(layer), "index": str(index)} for layer, index in distinct)
+
+
+def _known_logits(catalog: Catalog, run: Run) -> list[Row]:
+    """For a script to tell whether the model that it loaded is the run's."""
+    query = (
+        "SELECT token_ids, answer_ids, answer_logit FROM prompts JOIN predictions USING (run, a, b)"
+        " WHERE run = $run AND place = 0 ORDER BY hash(a, b) LIMIT 8"
+    )
+    return _with_positions(catalog.sql(query, run=run.run))
 
 
 def _experiment(catalog: Catalog, bag: Bag, run: Run) -> dict[str, Any]:

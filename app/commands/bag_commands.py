@@ -13,6 +13,7 @@ from neuroncat.app.commands.options import (
     Device,
     Format,
     FormatOption,
+    MovedModel,
     OtherRun,
     Overwrite,
     RunOption,
@@ -153,6 +154,7 @@ def export(
         ),
     ] = False,
     run: OtherRun = None,
+    model: MovedModel = None,
     device: Device = None,
     overwrite: Overwrite = False,
     db: Db = DB,
@@ -173,7 +175,7 @@ def export(
     except NeedsModelError:
         from neuroncat.ingest import ablate
 
-        ablate(catalog, name, run=run, device=device)
+        ablate(catalog, name, run=run, model=model, device=device)
         text = export(catalog, name, form, run, experiment)
     if output:
         write_text(output, text, overwrite)

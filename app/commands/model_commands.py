@@ -12,6 +12,7 @@ from neuroncat.app.commands.options import (
     Device,
     Format,
     FormatOption,
+    MovedModel,
     OtherRun,
     Place,
     RunOption,
@@ -36,6 +37,7 @@ def ablate(
     sample: Annotated[int, Option(help="Held-out prompts that match, and as many others.")] = 100,
     seed: Seed = 0,
     run: OtherRun = None,
+    model: MovedModel = None,
     device: Device = None,
     form: FormatOption = Format.table,
     db: Db = DB,
@@ -53,6 +55,7 @@ def ablate(
         sample=sample,
         seed=seed,
         run=run,
+        model=model,
         device=device,
     )
     show(rows, form)
@@ -66,6 +69,7 @@ def steer(
     sample: Annotated[int, Option(help="Held-out prompts for each value.")] = 100,
     seed: Seed = 0,
     run: OtherRun = None,
+    model: MovedModel = None,
     device: Device = None,
     form: FormatOption = Format.table,
     db: Db = DB,
@@ -75,7 +79,17 @@ def steer(
     from neuroncat.ingest import steer
 
     show(
-        steer(open_catalog(db), name, chosen, variable, sample=sample, seed=seed, run=run, device=device),
+        steer(
+            open_catalog(db),
+            name,
+            chosen,
+            variable,
+            sample=sample,
+            seed=seed,
+            run=run,
+            model=model,
+            device=device,
+        ),
         form,
     )
 
@@ -86,6 +100,7 @@ def explain(
     live: Annotated[bool, Option("--live", help="Run the model, to cover every neuron and head.")] = False,
     count: Annotated[int, Option(help="Neurons to show that raised a token, and that lowered it.")] = 5,
     run: RunOption = None,
+    model: MovedModel = None,
     device: Device = None,
     form: FormatOption = Format.table,
     db: Db = DB,
@@ -99,7 +114,7 @@ def explain(
     if explanation is None:
         from neuroncat.ingest import explain
 
-        explanation = explain(catalog, prompt, run, live=True, device=device)
+        explanation = explain(catalog, prompt, run, live=True, model=model, device=device)
     with without_pandas():
         if form == Format.table:
             print(explanation.describe(catalog, count), end="")
@@ -112,6 +127,7 @@ def record(
     neurons: Annotated[list[str], Argument(help="Such as 31:12 30:7 (layer:neuron).")],
     place: Place = 0,
     run: RunOption = None,
+    model: MovedModel = None,
     device: Device = None,
     db: Db = DB,
 ) -> None:
@@ -121,5 +137,5 @@ def record(
     wanted = parse_neurons(" ".join(neurons), place)
     from neuroncat.ingest import record
 
-    added = record(open_catalog(db), wanted, run, device=device)
+    added = record(open_catalog(db), wanted, run, model=model, device=device)
     say(f"Recorded {len(added)} grids; {len(set(wanted)) - len(added)} were there already.")

@@ -32,6 +32,10 @@ Place = Annotated[int, Option(help="The answer token, counted from the end: 0 is
 Device = Annotated[
     str | None, Option(help="cpu, cuda, cuda:1, or auto to spread the model. Default: CUDA if present.")
 ]
+MovedModel = Annotated[
+    str | None,
+    Option(metavar="FOLDER", help="Where the run's model, adapter or tokenizer is, if it has moved."),
+]
 Seed = Annotated[int, Option(help="Fixes every random choice.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already there.")]
 BagName = Annotated[str, Argument(metavar="NAME", help="The bag's name.")]

@@ -39,6 +39,12 @@ def ingest(
         str | None, Option(help="Hub branches, tags or commits, separated by commas.")
     ] = None,
     adapter: Annotated[str | None, Option(help="A LoRA adapter: a hub name or a folder.")] = None,
+    tokenizer: Annotated[
+        str | None, Option(metavar="NAME|FOLDER", help="For a model that comes without its tokenizer.")
+    ] = None,
+    no_start_token: Annotated[
+        bool, Option("--no-start-token", help="For a model that was trained without one.")
+    ] = False,
     chat: Annotated[bool, Option("--chat", help="Wrap each prompt in the model's chat template.")] = False,
     device: Device = None,
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None,
@@ -68,6 +74,8 @@ def ingest(
         template=template,
         revision=revision,
         adapter=adapter,
+        tokenizer=tokenizer,
+        start_token=not no_start_token,
         chat=chat,
         device=device,
         dtype=dtype,

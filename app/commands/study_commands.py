@@ -38,7 +38,14 @@ def study(
         Option(metavar="FILE", help="A CSV of prompt, counterfactual, answer and counterfactual_answer."),
     ] = None,
     model: Annotated[
-        str | None, Option(help="For the pairs: a hub name or a folder.", show_default="the run's")
+        str | None,
+        Option(
+            help="Where the run's model has moved, or a model for the pairs.",
+            show_default="the run's",
+        ),
+    ] = None,
+    tokenizer: Annotated[
+        str | None, Option(metavar="NAME|FOLDER", help="If it is not that model's own.")
     ] = None,
     revision: Annotated[str | None, Option(help="Of that model.")] = None,
     dtype: Annotated[str | None, Option(help="For that model: float32, bfloat16 or float16.")] = None,
@@ -84,7 +91,8 @@ def study(
         paths.check_new(report, overwrite)
     from neuroncat.ingest.studies import study
 
-    where = {"pairs": pairs, "model": model, "revision": revision, "dtype": dtype, "device": device}
+    where = {"pairs": pairs, "model": model, "tokenizer": tokenizer}
+    where |= {"revision": revision, "dtype": dtype, "device": device}
     results = study(open_catalog(db), name, run, overwrite=overwrite, **where, **options)  # type: ignore[arg-type]
     if form == Format.table:
         print("\n".join(result.describe() for result in results), end="")

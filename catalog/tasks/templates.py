@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.tasks.arithmetic import OPERATORS, Operator
 
 BUILT_IN = ("bare", "spaced", "few-shot", "worded")
@@ -67,7 +67,8 @@ class Template:
         for other in OPERATORS.values():
             if not self.names_operator and not self._typed(operator) and self._typed(other):
                 raise NeuroncatError(
-                    f"the template says {other.name} but the run is {operator.name}: use --ops {other.name}, or {{op}}"
+                    f"the template says {other.name} but the run is {operator.name}:"
+                    f" set {option('ops')} to {other.name}, or write {{op}}"
                 )
 
     def _typed(self, operator: Operator) -> re.Match[str] | None:

@@ -1,38 +1,75 @@
 """Choosing how to put the problems to a model."""
 
+import json
+import re
 from dataclasses import replace
+from datetime import date
 from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
 
-from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.errors import NeuroncatError, first_line
 from neuroncat.catalog.tasks.arithmetic import Operator, Problems
 from neuroncat.catalog.tasks.templates import BUILT_IN, Template
 from neuroncat.ingest.interventions.edits import answers_under
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.progress import Progress
-from neuroncat.ingest.prompts.tokens import Prompts, tokenize
+from neuroncat.ingest.prompts.tokens import Prompts, token_texts, tokenize
 
 SAMPLE = 320
 FIRST_ROUND = 32
 CLEARLY_BEHIND = 3.0  # standard errors
+TODAY = date(2024, 7, 26)  # for chat templates that print the date: Llama 3's own default
+_PRINTS_DATE = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 
 
-def make_template(text: str, operator: Operator, tokenizer: Any, chat: bool) -> Template:
+def make_template(
+    text: str, operator: Operator, tokenizer: Any, chat: bool, start_token: bool = True
+) -> Template:
     """In a chat, the user's own text is the user's turn; a built-in begins the reply to the question."""
-    template = Template.find(text, operator)
+    template = replace(Template.find(text, operator), start_token=start_token)
     if not chat:
         return template
-    if not tokenizer.chat_template:
-        raise NeuroncatError("this model's tokenizer has no chat template")
-    question = "What is {a} {word} {b}?" if template.name else template.text
-    markup = tokenizer.apply_chat_template(
-        [{"role": "user", "content": question}], tokenize=False, add_generation_prompt=True
-    )
+    markup = _chat_markup(tokenizer, "What is {a} {word} {b}?" if template.name else template.text)
     return replace(template, text=markup + (template.text if template.name else ""), chat=True)
 
 
-def choose_template(runner: Runner, fitting: Problems, chat: bool, seed: int, progress: Progress) -> Template:
+def _chat_markup(tokenizer: Any, question: str) -> str:
+    """Up to where the model's answer begins: a model that thinks first is given an empty thought."""
+    if not tokenizer.chat_template:
+        raise NeuroncatError("this model's tokenizer has no chat template")
+    try:
+        jinja = tokenizer.get_chat_template()
+        markup = tokenizer.apply_chat_template(
+            [{"role": "user", "content": question}],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            chat_template=_PRINTS_DATE.sub(lambda call: json.dumps(TODAY.strftime(call["format"])), jinja),
+        )
+    except (TemplateError, ValueError) as error:
+        raise NeuroncatError(f"this model's chat template fails: {first_line(error)}") from error
+    return f"{markup.rstrip()}\n\n</think>\n\n" if markup.rstrip().endswith("<think>") else markup
+
+
+def settle_space(runner: Runner, template: Template, fitting: Problems, progress: Progress) -> Template:
+    """The template with a space after it, if the model begins most of its answers with one."""
+    if template.text[-1].isspace():
+        return template
+    tokenizer = runner.network.tokenizer
+    sample = fitting.take(np.unique(np.linspace(0, len(fitting) - 1, FIRST_ROUND).astype(int)))
+    prompts = tokenize(tokenizer, template, sample)
+    first = answers_under(runner, prompts).predicted[np.arange(len(prompts)), prompts.answer_lengths - 1]
+    if np.mean([text.rstrip("0123456789") == " " for text in token_texts(tokenizer, first)]) <= 0.5:
+        return template
+    progress.say("This model writes a space before its answers, so the template now ends with one.")
+    return replace(template, text=f"{template.text} ")
+
+
+def choose_template(
+    runner: Runner, fitting: Problems, chat: bool, seed: int, progress: Progress, start_token: bool = True
+) -> Template:
     """The built-in that is most accurate on a sample; among ties, the shortest.
 
     A few prompts are enough to drop a hopeless template, but close ones need the whole sample.
@@ -42,7 +79,7 @@ def choose_template(runner: Runner, fitting: Problems, chat: bool, seed: int, pr
     candidates: dict[Template, Prompts] = {}
     refusals = []
     for name in BUILT_IN:
-        template = make_template(name, fitting.operator, tokenizer, chat)
+        template = make_template(name, fitting.operator, tokenizer, chat, start_token)
         try:
             prompts = tokenize(tokenizer, template, sample)
             runner.check_context(prompts.sequences())

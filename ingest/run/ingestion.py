@@ -7,7 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.store.runs import Run, identity_of, now
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.catalog.writer import Tables, free_name
@@ -15,7 +15,7 @@ from neuroncat.ingest.model import devices
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.loading import Source
 from neuroncat.ingest.progress import Progress
-from neuroncat.ingest.prompts.template_choice import choose_template, make_template
+from neuroncat.ingest.prompts.template_choice import choose_template, make_template, settle_space
 from neuroncat.ingest.prompts.tokens import split, tokenize
 from neuroncat.ingest.run.cost import estimate
 from neuroncat.ingest.run.measure import measure
@@ -42,9 +42,12 @@ class Ingestion:
         template = given = self.template(job)
         if done := self.finished(job, template, known):
             return done, None
-        if not self.overwrite and job.name in {run.run for run in known}:
-            raise NeuroncatError(f"another run is named {job.name!r}: pick another name, or pass --overwrite")
-        typical = template or make_template("bare", job.operator, self.source.tokenizer, job.chat)
+        # Only the model can say whether it wants a space after the template, and so whether a run is this one.
+        spaced = template and self.identity(job, f"{template.text} ")
+        self.check_name(job, [run for run in known if run.identity != spaced])
+        typical = template or make_template(
+            "bare", job.operator, self.source.tokenizer, job.chat, job.start_token
+        )
         cost = estimate(self.source, job, typical)
         cost.check_fits(self.source, folder)
         self.source.reserved = cost.memory
@@ -53,23 +56,28 @@ class Ingestion:
         problems, runner = job.problems(), self.runner
         held_out = job.like.held_out if job.like else split(problems, job.seed)
         with runner.network.borrowed(), devices.refusing_when_full():
-            template = template or choose_template(
-                runner, problems.take(~held_out), job.chat, job.seed, self.progress
-            )
+            fitting = problems.take(~held_out)
+            if template is None:
+                template = choose_template(
+                    runner, fitting, job.chat, job.seed, self.progress, job.start_token
+                )
+            if not job.like:
+                template = settle_space(runner, template, fitting, self.progress)
             if done := self.finished(job, template, known):
                 return done, None
+            self.check_name(job, known)
             prompts = tokenize(self.source.tokenizer, template, problems)
             if not runner.check_packing(prompts.sequences()):
                 self.progress.say("This model reads packed prompts differently, so it gets plain batches.")
             measured = measure(runner, prompts, held_out, job, self.progress)
 
         network, source = runner.network, self.source
-        settings: dict[str, Any] = {**self.settings(job), "template": template.text}
-        identity = identity_of(settings)
+        identity = self.identity(job, template.text)
         others = {run.run for run in known if run.identity != identity}
         twin = next((run.run for run in known if run.identity == identity), None)
         run = Run(
-            **settings,
+            **self.settings(job),
+            template=template.text,
             run=job.name or twin or free_name(self.default_name(job), others),
             identity=identity,
             model=source.name,
@@ -77,6 +85,7 @@ class Ingestion:
             origin=source.origin,
             commit=source.commit,
             adapter=source.adapter.name if source.adapter else None,
+            tokenizer=source.tokenizer_name,
             device=str(network.device),
             template_name=template.name,
             template_chosen=given is None,
@@ -103,23 +112,34 @@ class Ingestion:
                 raise NeuroncatError(
                     f"run {job.like.run.run} has chat markup that {self.source.name} does not know"
                 )
-            return Template(job.like.run.template, job.like.run.template_name, job.like.run.chat)
-        return (
-            None
-            if job.template is None
-            else make_template(job.template, job.operator, self.source.tokenizer, job.chat)
-        )
+            return Template(job.like.run.template, job.like.run.template_name, job.chat, job.start_token)
+        if job.template is None:
+            return None
+        return make_template(job.template, job.operator, self.source.tokenizer, job.chat, job.start_token)
 
     def settings(self, job: Job) -> dict[str, Any]:
         return job.settings() | {"weights": self.source.weights, "dtype": self.source.dtype}
 
+    def identity(self, job: Job, template: str) -> str:
+        return identity_of(self.settings(job) | {"template": template, "families": job.families})
+
+    def check_name(self, job: Job, known: list[Run]) -> None:
+        if not self.overwrite and job.name in {run.run for run in known}:
+            raise NeuroncatError(
+                f"another run is named {job.name!r}: pick another name, or replace it with {option('overwrite')}"
+            )
+
     def finished(self, job: Job, template: Template | None, known: list[Run]) -> Run | None:
-        settings = self.settings(job)
         for run in known:
             same_wording = run.template == template.text if template else run.template_chosen
-            if same_wording and all(getattr(run, key) == value for key, value in settings.items()):
+            if same_wording and run.identity == self.identity(job, run.template):
                 if not self.overwrite:
                     self.progress.say(f"Skipped: run {run.run} already has these weights and settings.")
+                    if run.origin == "folder" and run.model != self.source.name:
+                        self.progress.say(
+                            f"It was made from {run.model}. If that has moved, give the new folder as"
+                            f" {option('model')} wherever the model is run."
+                        )
                     return run
                 if job.name != run.run and job.name in {other.run for other in known}:
                     raise NeuroncatError(

@@ -31,6 +31,7 @@ def ingest(
     tokenizer: Any = None,
     adapter: str | Path | None = None,
     chat: bool = False,
+    start_token: bool = True,
     device: str | None = None,
     dtype: str | None = None,
     max_memory: dict[int | str, str] | None = None,
@@ -44,13 +45,14 @@ def ingest(
 ) -> list[Run]:
     """Sweep a model, label its neurons, and store a run for each revision and operator.
 
-    `model` is a hub name, a folder or a model in memory. By default: addition on 0-99, the most accurate
-    built-in template, and grids for the top 200 neurons of each layer. A finished run is skipped.
+    `model` is a hub name, a folder or a model in memory, and so is `tokenizer`. By default: addition on 0-99,
+    the most accurate built-in template, and grids for the top 200 neurons of each layer. A finished run is
+    skipped. `start_token=False` is for a model that was trained without one.
     `ray` is the address of a Ray cluster to spread the runs over.
     """
     catalog = Catalog(db)
     paths.check_writable(catalog.path)
-    jobs = plan(catalog, ops, operands, template, revision, chat, top, seed, name, like)
+    jobs = plan(catalog, ops, operands, template, revision, chat, top, seed, name, like, start_token)
     known = stored_runs(catalog)  # a file that is not a catalog fails here, before the model loads
     find = partial(
         find_model, model, tokenizer, adapter=adapter, device=device, dtype=dtype, max_memory=max_memory

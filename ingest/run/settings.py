@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed
+from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed, option
+from neuroncat.catalog.heuristics import Heuristic
+from neuroncat.catalog.heuristics.families import FAMILIES
 from neuroncat.catalog.store.reader import Catalog
-from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.store.runs import METHOD, Run, identity_of
 from neuroncat.catalog.tasks.arithmetic import Operator, Problems, find_operator, parse_operands
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.catalog.writer import check_name
@@ -43,10 +46,15 @@ class Job:
     revision: str | None
     name: str | None
     like: Like | None
+    start_token: bool = True
 
     def __post_init__(self) -> None:
-        check_count(self.top, "--top")
+        check_count(self.top, option("top"))
         check_seed(self.seed)
+        if self.chat and not self.start_token:
+            raise NeuroncatError(
+                f"with {option('chat')}, the model's chat template decides on the start token"
+            )
         if self.name is not None:
             check_name(self.name, "run")
         if self.template is not None:
@@ -67,7 +75,17 @@ class Job:
             "top": self.top,
             "seed": self.seed,
             "like_identity": self.like and self.like.run.identity,
+            "start_token": self.start_token,
+            "method": METHOD,
         }
+
+    @cached_property
+    def families(self) -> str:
+        """A hash of the rules that labels are chosen from, with any family that the user has added."""
+        problems = self.problems()
+        return identity_of(
+            {family.name: [Heuristic.of(rule).sql for rule in family.rules(problems)] for family in FAMILIES}
+        )
 
 
 def plan(
@@ -81,16 +99,19 @@ def plan(
     seed: int,
     name: str | None,
     like: str | None,
+    start_token: bool = True,
 ) -> list[Job]:
     """A job for each revision and operator."""
     lender = Like.of(catalog, like) if like is not None else None
     if lender:
-        if ops or operands or template or chat or top is not None:
+        if ops or operands or template or chat or top is not None or not start_token:
             raise NeuroncatError(
-                "--like sets the operator, operands, template, chat and top: give none of them"
+                f"{option('like')} sets the operator, operands, template, chat, start token and top:"
+                " give none of them"
             )
         run = lender.run
         ops, operands, chat, top = run.operator, (run.operand_lo, run.operand_hi), run.chat, run.top
+        start_token = run.start_token
     operators = list(dict.fromkeys(map(find_operator, _listed(ops) or ["add"])))
     revisions: list[str | None] = [*_listed(revision)] or [None]
     lo, hi = parse_operands("0-99" if operands is None else operands)
@@ -117,6 +138,7 @@ def plan(
             at,
             run_name(operator, at),
             lender,
+            start_token,
         )
         for at in revisions
         for operator in operators

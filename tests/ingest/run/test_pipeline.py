@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 from tokenizers import Regex, pre_tokenizers
 
 from neuroncat import Catalog, NeuroncatError
+from neuroncat.catalog.heuristics import Range, families
 from neuroncat.catalog.store import file
 from neuroncat.catalog.store.schema import tables_with
 from neuroncat.catalog.summary import summary
@@ -40,6 +41,24 @@ def test_a_finished_run_is_skipped(catalog, model_folder, no_loading):
     heard = Heard()
     assert ingest(model_folder, catalog.path, **SHARED, progress=heard) == catalog.runs()
     assert heard == ["Skipped: run tiny already has these weights and settings."]
+
+
+def test_another_method_or_other_families_make_a_new_run(tmp_path, model_folder, monkeypatch):
+    def made():
+        return ingest(model_folder, tmp_path / "c.duckdb", **SMALL)[0]
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr("neuroncat.ingest.run.settings.METHOD", 1)
+        old = made()
+    new = made()
+    families.family("mine")(lambda _: [Range("a - b", 1, 2)])
+    try:
+        extended = made()
+    finally:
+        families.FAMILIES.pop()
+    assert old.method == 1 < new.method
+    assert len({old.run, new.run, extended.run}) == 3
+    assert made() == new
 
 
 def test_the_same_command_gives_the_same_catalog(catalog, shared_catalog, model_folder):
@@ -135,7 +154,7 @@ def test_bfloat16_stays_close_to_float32(tmp_path, model_folder):
     [
         ("mixtral", {}, "mixture of experts"),
         ("qwen2_moe", {}, "mixture of experts"),
-        ("mamba", {"state_size": 4}, "no MLP"),
+        ("mamba", {"state_size": 4}, "no attention heads"),
     ],
 )
 def test_a_model_without_readable_neurons_is_refused(tmp_path, shape, settings, reason):
@@ -179,6 +198,8 @@ def test_missing_weights_are_not_filled_at_random(tmp_path):
         (["--dtype", "int3"], "unknown dtype"),
         (["--top", "0"], "at least 1"),
         (["--chat"], "no chat template"),
+        (["--chat", "--no-start-token"], "decides on the start token"),
+        (["--tokenizer", "."], "has no tokenizer_config.json"),
         (["--revision", "v2"], "is a folder"),
         (["--adapter", "."], "has no adapter_config.json"),
         (["--name", "tiny"], "another run is named 'tiny'"),
