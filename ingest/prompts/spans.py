@@ -3,7 +3,7 @@
 This asks the tokenizer for each prompt's offsets, so it is for samples and not for a whole grid.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,13 +24,14 @@ def with_groups(tokenizer: Any, prompts: Prompts) -> Prompts:
     template, problems = prompts.origin
     whole = [f"{text}{result}" for text, result in zip(prompts.origin.texts(), problems.result, strict=True)]
     encoded = tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True)
-    skipped = len(start_tokens(tokenizer, template))
     in_group = np.zeros((len(prompts), len(GROUPS), len(prompts.depth)), dtype=bool)
+    after_start = in_group[..., len(start_tokens(tokenizer, template)) :]
     # A tokenizer written in Python does not say where its tokens came from, and leaves the groups empty.
     for index, offsets in enumerate(encoded.get("offset_mapping") or ()):
         named = template.spans(problems.operator, int(problems.a[index]), int(problems.b[index]))
         for name, spans in named.items():
-            in_group[index, GROUPS.index(name), skipped + _touching(offsets, spans)] = True
+            for span in spans:
+                after_start[index, GROUPS.index(name), _touching(offsets, *span)] = True
     return replace(prompts, groups=GROUPS, in_group=in_group)
 
 
@@ -46,7 +47,7 @@ def text_prompts(
     in_group = np.zeros((len(tokens), len(groups), tokens.shape[1]), dtype=bool)
     for index, named in enumerate(spans):
         for name, span in named.items():
-            in_group[index, groups.index(name), _touching(offsets[index], [span])] = True
+            in_group[index, groups.index(name), _touching(offsets[index], *span)] = True
     stops = np.array([answer[-1].isdecimal() for _, answer in texts])
     return replace(Prompts.of(tokens, np.array(answer_lengths), stops), groups=groups, in_group=in_group)
 
@@ -65,7 +66,6 @@ def _encode(tokenizer: Any, prompt: str, answer: str) -> tuple[list[int], int, l
     return start + ids, len(ids) - before, [(0, 0)] * len(start) + offsets
 
 
-def _touching(offsets: Sequence[Span], spans: Iterable[Span]) -> np.ndarray:
-    """The tokens that hold a character of any of the spans."""
-    first, past = np.array(offsets).T
-    return np.flatnonzero(np.any([(first < end) & (past > start) for start, end in spans], axis=0))
+def _touching(offsets: Sequence[Span], start: int, end: int) -> list[int]:
+    """The tokens that hold any of these characters."""
+    return [token for token, (first, past) in enumerate(offsets) if first < end and past > start]
