@@ -54,10 +54,13 @@ def test_an_explanation_shows_each_neurons_labels_and_whether_they_hold(shared_c
         row["heuristic"] for row in shared_catalog.sql("FROM prompt_heuristics WHERE a = 9 AND b = 14")
     }
     expected = {}
-    for row in shared_catalog.sql("FROM neuron_labels ORDER BY turn"):
-        text = f"{'high' if row['polarity'] > 0 else 'low'} if {row['heuristic']}"
+    shown = "FROM neuron_labels QUALIFY is_echo = bool_and(is_echo) OVER (PARTITION BY place, layer, neuron)"
+    for row in shared_catalog.sql(f"{shown} ORDER BY turn"):
+        inside = row["active_inside"]
+        side = f"{'high' if (row['polarity'] > 0) == inside else 'low'} {'if' if inside else 'unless'}"
+        text = f"{'echo: ' * row['is_echo']}{side} {row['heuristic']}"
         expected.setdefault((row["place"], row["layer"], row["neuron"]), []).append(
-            text if row["heuristic"] in holding else f"[{text}]"
+            text if (row["heuristic"] in holding) == inside else f"[{text}]"
         )
     rows = [row for row in explain(shared_catalog, "9 + 14").rows(shared_catalog) if row["part"] == "neuron"]
     assert {row["place"] for row in rows if row["labels"]} == {0, 1}
