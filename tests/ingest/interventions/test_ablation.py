@@ -144,12 +144,12 @@ def test_each_script_reproduces_our_ablation(trained, tmp_path, form, monkeypatc
 
 def test_a_scripts_own_prompts_match_the_bags_heuristics(shared_catalog, tmp_path):
     [rule] = shared_catalog.sql(
-        "SELECT heuristic FROM neuron_labels WHERE variable = 'result' ORDER BY ALL LIMIT 1"
+        "SELECT active_when FROM neuron_labels WHERE variable = 'result' AND NOT is_echo ORDER BY ALL LIMIT 1"
     )
-    bag = compose.where(shared_catalog, f"heuristic = '{rule['heuristic']}'")
+    bag = compose.where(shared_catalog, f"active_when = '{rule['active_when']}'")
     (tmp_path / "script.py").write_text(export(shared_catalog, bag, "hooks"))
     prompts = runpy.run_path(tmp_path / "script.py")["BAG"]["experiment"]["prompts"]
-    holds = shared_catalog.matching(rule["heuristic"])
+    holds = shared_catalog.matching(rule["active_when"])
     assert prompts[0]["matches"]
     assert all(prompt["matches"] == holds[20 * prompt["a"] + prompt["b"]] for prompt in prompts)
 
