@@ -143,10 +143,8 @@ def test_each_script_reproduces_our_ablation(trained, tmp_path, form, monkeypatc
 
 
 def test_a_scripts_own_prompts_match_the_bags_heuristics(shared_catalog, tmp_path):
-    [rule] = shared_catalog.sql(
-        "SELECT active_when FROM neuron_labels WHERE variable = 'result' AND NOT is_echo ORDER BY ALL LIMIT 1"
-    )
-    bag = compose.where(shared_catalog, f"active_when = '{rule['active_when']}'")
+    [rule] = shared_catalog.sql("SELECT active_when FROM neuron_labels WHERE is_primary ORDER BY ALL LIMIT 1")
+    bag = compose.where(shared_catalog, f"active_when = $${rule['active_when']}$$")
     (tmp_path / "script.py").write_text(export(shared_catalog, bag, "hooks"))
     prompts = runpy.run_path(tmp_path / "script.py")["BAG"]["experiment"]["prompts"]
     holds = shared_catalog.matching(rule["active_when"])
