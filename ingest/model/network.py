@@ -175,7 +175,9 @@ class Network:
             own = self.forward(inputs, reads, {}).unembedded
         with self._opened(len(reads)):
             ours = self.forward(inputs, reads, hooks).unembedded
-        if len(seen) != len(hooks) or not self.close(ours, own):
+        if len(seen) != len(hooks):
+            return "it computes attention by itself, as a TransformerLens bridge does"
+        if not self.close(ours, own):
             return "its attention is more than a softmax of queries times keys"
         return None
 

@@ -117,6 +117,11 @@ def test_a_bridge_gives_what_its_model_gives(tmp_path, shape):
     ]
     bridged, plain = (catalog.frame(NEURONS, run=run.run).to_numpy() for run in runs)
     assert bridged == pytest.approx(plain, abs=1e-3)
+    heads = (
+        "SELECT direct_logit, effect, attention_to_a FROM heads WHERE run = $run ORDER BY place, layer, head"
+    )
+    bridged, plain = (catalog.frame(heads, run=run.run).to_numpy() for run in runs)
+    assert bridged == pytest.approx(plain, abs=1e-3)
 
 
 def test_like_takes_prompts_split_and_grid_neurons(catalog, tmp_path):
