@@ -2,12 +2,17 @@
 
 The groupings are worked out from the rules: rules of one shape need the same few groups, and a shape
 that an existing grouping already resolves adds nothing. So a new family needs no code here.
+
+The list is built in three steps: write out each family's rules with their masks, keep one of the rules
+that split the prompts in the same way, and gather those into blocks that are fitted together.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
+from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,6 +44,17 @@ class Block:
     masks: np.ndarray  # [rules, groups of the grouping]
 
 
+class Candidate(NamedTuple):
+    """A rule before its duplicates are removed."""
+
+    rule: Rule
+    fine: bool
+    shape: int  # a number shared by the rules of one shape
+    grouping: int
+    mask: np.ndarray  # [groups of the grouping]
+    split: int  # a hash shared by the rules with equal or complementary prompts
+
+
 class Rulebook:
     """The first `coarse` groupings are summed for every neuron; the rest only from stored grids."""
 
@@ -52,25 +68,17 @@ class Rulebook:
             for variable in PLAIN_VARIABLES
             for modulus in sorted(PERIOD_MODULI, reverse=True)
         }
-        candidates = list(self._candidates([family for family in families if not family.fine]))
+        shape_numbers = count()
+        candidates = list(self._candidates([family for family in families if not family.fine], shape_numbers))
         self.coarse = len(self.groupings)
-        candidates += self._candidates([family for family in families if family.fine])
-        self.rules: list[Rule] = []
-        self.blocks: list[Block] = []
-        self._keep_distinct(candidates)
+        candidates += self._candidates([family for family in families if family.fine], shape_numbers)
+        self.rules, self.blocks = _in_blocks(self._distinct(candidates))
         self.complexity = np.array([rule.heuristic.complexity for rule in self.rules], dtype=np.float32)
 
     def thirds(self, variable: str, values: np.ndarray) -> np.ndarray:
         """The two values that begin the second and the last third: of these values if the groups allow, else of all."""
         ordered = np.sort(values if variable in self._by_value else self.problems[variable])
         return ordered[[len(ordered) // 3, 2 * len(ordered) // 3]]
-
-    def _wave_grouping(self, variable: str, modulus: int) -> int:
-        if variable in self._by_value:
-            return self._by_value.index(variable)
-        values = self.problems[variable]
-        third = np.searchsorted(self.thirds(variable, values), values, side="right")
-        return self._resolving(Grouping.by(third, values % modulus))
 
     def rows(self, rules: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """These rules' masks [rules, the groups of all groupings], and the grouping that each is over."""
@@ -79,23 +87,54 @@ class Rulebook:
         for block in self.blocks:
             inside = (rules >= block.rules[0]) & (rules <= block.rules[-1])
             span = slice(starts[block.grouping], starts[block.grouping + 1])
-            rows[inside, span], groupings[inside] = (
-                block.masks[rules[inside] - block.rules[0]],
-                block.grouping,
-            )
+            rows[inside, span] = block.masks[rules[inside] - block.rules[0]]
+            groupings[inside] = block.grouping
         return rows, groupings
 
-    def _candidates(
-        self, families: list[Family]
-    ) -> Iterator[tuple[Family, int, list[Heuristic], np.ndarray]]:
-        shapes: dict[tuple[Family, Hashable], list[Heuristic]] = defaultdict(list)
+    def _wave_grouping(self, variable: str, modulus: int) -> int:
+        if variable in self._by_value:
+            return self._by_value.index(variable)
+        values = self.problems[variable]
+        third = np.searchsorted(self.thirds(variable, values), values, side="right")
+        return self._resolving(Grouping.by(third, values % modulus))
+
+    def _candidates(self, families: list[Family], shape_numbers: Iterator[int]) -> Iterator[Candidate]:
+        """The families' rules that hold on some prompts and not on all. It adds the groupings that they need."""
+        by_shape: dict[tuple[Family, Hashable], list[Heuristic]] = defaultdict(list)
         for family in families:
             for heuristic in map(Heuristic.of, family.rules(self.problems)):
-                shapes[family, tuple(term.shape for term in heuristic.terms)].append(heuristic)
-        needs = {key: self._needed(heuristics) for key, heuristics in shapes.items()}
-        homes = {key: self._resolving(needs[key]) for key in sorted(needs, key=lambda key: -len(needs[key]))}
-        for key, heuristics in shapes.items():
-            yield key[0], homes[key], heuristics, self._masks(heuristics, homes[key])
+                by_shape[family, tuple(term.shape for term in heuristic.terms)].append(heuristic)
+        needed = {key: self._needed(heuristics) for key, heuristics in by_shape.items()}
+        finest_first = sorted(
+            needed, key=lambda key: -len(needed[key])
+        )  # so that the coarser ones reuse them
+        groupings = {key: self._resolving(needed[key]) for key in finest_first}
+        for key, heuristics in by_shape.items():
+            family, grouping, shape = key[0], groupings[key], next(shape_numbers)
+            masks, codes = self._masks(heuristics, grouping), self.groupings[grouping].codes
+            sizes, splits = (masks @ np.bincount(codes)).tolist(), _split_hashes(masks, codes).tolist()
+            for heuristic, mask, size, split in zip(heuristics, masks, sizes, splits, strict=True):
+                if 0 < size < len(codes):
+                    yield Candidate(
+                        Rule(heuristic, family.name, size), family.fine, shape, grouping, mask, split
+                    )
+
+    def _distinct(self, candidates: list[Candidate]) -> Iterator[Candidate]:
+        """One rule for each way to split the prompts, in its plainest wording.
+
+        It takes the grouping of the first rule with that split, which is coarse if any of them is.
+        """
+        by_split: dict[int, list[Candidate]] = defaultdict(list)
+        for candidate in candidates:
+            by_split[candidate.split].append(candidate)
+        for first, *duplicates in by_split.values():
+            best = min(first, *duplicates, key=_wordiness) if duplicates else first
+            if best is first:
+                yield first
+            else:
+                yield first._replace(
+                    rule=best.rule, mask=self._masks([best.rule.heuristic], first.grouping)[0]
+                )
 
     def _needed(self, heuristics: list[Heuristic]) -> Grouping:
         columns = zip(*(heuristic.terms for heuristic in heuristics), strict=True)
@@ -120,53 +159,37 @@ class Rulebook:
 
         return np.array([reduce(np.logical_and, map(holds, heuristic.terms)) for heuristic in heuristics])
 
-    def _keep_distinct(self, candidates: list[tuple[Family, int, list[Heuristic], np.ndarray]]) -> None:
-        """Rules with equal or complementary masks are one rule: keep the smaller side, then the tightest wording.
 
-        A mask is identified by the sum of a random 64-bit number for each of its prompts.
-        """
-        total = len(self.problems)
-        tags = np.random.default_rng(0).integers(0, 2**64, total, dtype=np.uint64)
-        best: dict[int, Rule] = {}
-        home: dict[int, tuple[int, int]] = {}  # the first candidate with this mask: coarse, if any is
-        for at, (family, grouping, heuristics, masks) in enumerate(candidates):
-            codes = self.groupings[grouping].codes
-            group_tags = np.zeros(masks.shape[1], dtype=np.uint64)
-            np.add.at(group_tags, codes, tags)
-            sums, sizes = masks @ group_tags, masks @ np.bincount(codes)
-            keys = np.minimum(sums, tags.sum() - sums)
-            for row, (key, size, heuristic) in enumerate(
-                zip(keys.tolist(), sizes.tolist(), heuristics, strict=True)
-            ):
-                if not 0 < size < total:
-                    continue
-                rival = best.get(key)
-                if rival is None or (size, *_looseness(heuristic)) < (
-                    rival.prompts,
-                    *_looseness(rival.heuristic),
-                ):
-                    best[key] = Rule(heuristic, family.name, size)
-                home.setdefault(key, (at, row))
-
-        members: dict[tuple[str, str, int, bool], list[tuple[int, Rule, np.ndarray]]] = defaultdict(list)
-        for key, (at, row) in home.items():
-            (family, grouping, heuristics, masks), rule = candidates[at], best[key]
-            mask = (
-                masks[row]
-                if rule.heuristic is heuristics[row]
-                else self._masks([rule.heuristic], grouping)[0]
-            )
-            members[rule.family, rule.heuristic.variable, grouping, family.fine].append((at, rule, mask))
-        for (_, variable, grouping, fine), triples in members.items():
-            shapes, rules, rows = zip(*triples, strict=True)
-            indices = len(self.rules) + np.arange(len(rules))
-            self.blocks.append(Block(grouping, variable, fine, indices, np.array(shapes), np.array(rows)))
-            self.rules += rules
+def _split_hashes(masks: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Give each prompt a random 64-bit number. A mask's hash is the sum on its side or on the other, whichever is less."""
+    of_prompts = np.random.default_rng(0).integers(0, 2**64, len(codes), dtype=np.uint64)
+    of_groups = np.zeros(masks.shape[1], dtype=np.uint64)
+    np.add.at(of_groups, codes, of_prompts)
+    inside = masks @ of_groups
+    return np.minimum(inside, of_groups.sum() - inside)
 
 
-def _looseness(heuristic: Heuristic) -> tuple[int, int, int]:
-    """Its terms, the width of its ranges, and its length. One term can narrow another, as the smaller operand
-    does the larger, and then a wider range names values that no prompt of the rule has."""
+def _wordiness(candidate: Candidate) -> tuple[int, int, int, int]:
+    """Least for the wording to keep: the side with fewer prompts, then fewer terms, narrower ranges, shorter SQL.
+
+    One term can narrow another, as the smaller operand does the larger, and then a wider range names values
+    that no prompt of the rule has.
+    """
+    heuristic = candidate.rule.heuristic
     ranges = [term for term in heuristic.terms if isinstance(term, Range) and len(heuristic.terms) > 1]
     width = sum(term.hi - term.lo for term in ranges if term.lo is not None and term.hi is not None)
-    return len(heuristic.terms), width, len(heuristic.sql)
+    return candidate.rule.prompts, len(heuristic.terms), width, len(heuristic.sql)
+
+
+def _in_blocks(candidates: Iterator[Candidate]) -> tuple[list[Rule], list[Block]]:
+    """The rules, ordered so that each block's stand together, and the blocks."""
+    by_block: dict[tuple[str, str, int, bool], list[Candidate]] = defaultdict(list)
+    for each in candidates:
+        by_block[each.rule.family, each.rule.heuristic.variable, each.grouping, each.fine].append(each)
+    rules: list[Rule] = []
+    blocks: list[Block] = []
+    for (_, variable, grouping, fine), members in by_block.items():
+        shapes, masks = np.array([each.shape for each in members]), np.array([each.mask for each in members])
+        blocks.append(Block(grouping, variable, fine, len(rules) + np.arange(len(members)), shapes, masks))
+        rules += (each.rule for each in members)
+    return rules, blocks
