@@ -1,14 +1,19 @@
 """Operand grids: a value for each pair (a, b), and how the catalog stores them in a byte a cell."""
 
+import base64
+import io
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 import numpy as np
 
+from neuroncat.catalog.store.rows import html_block, one_line
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.tasks.arithmetic import Problems
 
 LEVELS = 255  # byte 0 marks a missing cell
+THUMBNAIL_SIDE = 300  # pixels, at most
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +43,33 @@ class Grid:
             "\n".join([f"Rows are a; columns are b, from {self.b[0]} to {self.b[:most][-1]}.", *lines]) + "\n"
         )
 
+    def thumbnail(self) -> str:
+        """A PNG as a data URL, in the colours and orientation of the full figure. A huge grid is averaged."""
+        from PIL import Image
+
+        extent = np.abs(np.nan_to_num(self.values)).max() or 1
+        shades = np.nan_to_num(self.values * (127 / extent) + 127.5, nan=255)
+        image = Image.fromarray(shades[::-1].astype(np.uint8))
+        image.putpalette(_palette())
+        image.info["transparency"] = 255
+        if max(image.size) > THUMBNAIL_SIDE:
+            width, height = (min(side, THUMBNAIL_SIDE) for side in image.size)
+            image = image.convert("RGBA").resize((width, height), Image.Resampling.BOX)
+        png = io.BytesIO()
+        image.save(png, "png", compress_level=0)  # it only crosses the loopback, and noise packs slowly
+        return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+
+    def __repr__(self) -> str:
+        axes = f"a {self.a[0]} to {self.a[-1]}, b {self.b[0]} to {self.b[-1]}"
+        known = self.values[~self.missing]
+        values = f"values {known.min():.3g} to {known.max():.3g}" if known.size else "no values"
+        return one_line(f"Grid: {axes}, {values}")
+
+    def _repr_html_(self) -> str:
+        style = f"width: {THUMBNAIL_SIDE}px; image-rendering: pixelated; background: #8884"
+        key = "a runs up and b across. Red is positive, blue is negative, and grey has no prompt."
+        return f'<img src="{self.thumbnail()}" style="{style}">' + html_block(repr(self), key)
+
     @classmethod
     def of(cls, run: Run, problems: Problems, values: np.ndarray) -> Self:
         """Lay out a value for each problem on the run's axes."""
@@ -56,6 +88,16 @@ class GridStack:
     values: np.ndarray  # [neurons, prompts]
     problems: Problems  # [prompts]
     held_out: np.ndarray
+
+
+@cache
+def _palette() -> bytes:
+    """255 shades with zero in the middle, then the transparent colour of a missing cell."""
+    from plotly.colors import diverging, unlabel_rgb
+
+    stops = np.array([unlabel_rgb(colour) for colour in diverging.RdBu_r])
+    shades = [np.interp(np.linspace(0, len(stops) - 1, 255), range(len(stops)), each) for each in stops.T]
+    return np.stack(shades, axis=1).round().astype(np.uint8).tobytes() + bytes(3)
 
 
 def cell_index(problems: Problems, lo: int, side: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Rows of results, and their three printed forms."""
+"""Rows of results, their printed forms, and the HTML in which a notebook shows any result."""
 
 import csv
 import io
@@ -6,12 +6,18 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from html import escape
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from neuroncat.catalog.store.grids import Grid
+
 Row = dict[str, Any]
+ROWS_SHOWN = 50  # in a notebook
+LONGEST_REPR = 200
+_NO_MATH = "tex2jax_ignore mathjax_ignore"  # or Jupyter would typeset any text between dollar signs
 
 
 class Rows(list[Row]):
@@ -47,6 +53,34 @@ class Rows(list[Row]):
         align = ["right" if number else "left" for number in numeric] if self else None
         headers = [printable(column) for column in self.columns]
         return tabulate(cells, headers, disable_numparse=True, colalign=align) + "\n"
+
+    def __repr__(self) -> str:
+        first = f"first {self[0]}" if self else f"columns {', '.join(self.columns) or 'unknown'}"
+        return one_line(f"Rows: {len(self):,}, {first}")
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, values: Iterable[Any]) -> str:
+            return "<tr>" + "".join(f"<{tag}>{escape(_shown(value))}</{tag}>" for value in values) + "</tr>"
+
+        body = "".join(line("td", map(row.get, self.columns)) for row in self[:ROWS_SHOWN])
+        table = f'<table class="{_NO_MATH}"><thead>{line("th", self.columns)}</thead><tbody>{body}</tbody></table>'
+        if len(self) > ROWS_SHOWN:
+            return f"{table}<p>The first {ROWS_SHOWN} of {len(self):,} rows.</p>"
+        return table if self else f"{table}<p>No rows.</p>"
+
+
+def one_line(text: str) -> str:
+    """The text as a repr: on one line, cut short if it is long, in angle brackets."""
+    text = printable(text)
+    return f"<{text if len(text) <= LONGEST_REPR else text[:LONGEST_REPR].rpartition(' ')[0] + ' ...'}>"
+
+
+def html_block(*parts: "str | Rows | Grid") -> str:
+    """Text, tables and pictures, one below the other. Text is escaped, since a catalog may be a stranger's."""
+    return "".join(
+        f'<pre class="{_NO_MATH}">{escape(part)}</pre>' if isinstance(part, str) else part._repr_html_()
+        for part in parts
+    )
 
 
 def printable(text: str) -> str:
