@@ -7,14 +7,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from neuroncat.catalog.compare import timeline
-from neuroncat.catalog.compare.alignment import Side, aligned, differences, find_side, neuron_columns
-from neuroncat.catalog.compare.matching import Ground, Labels
-from neuroncat.catalog.compare.overlap import head_overlap, label_overlaps, neuron_overlap
-from neuroncat.catalog.errors import NeuroncatError, check_count
+from neuroncat.catalog.compare.alignment import (
+    RunOrPairs,
+    aligned,
+    differences,
+    find_run_or_pairs,
+    neuron_columns,
+)
+from neuroncat.catalog.compare.matching import PrimaryLabels, PromptSample
+from neuroncat.catalog.compare.overlap import head_overlap, neuron_overlap
+from neuroncat.catalog.compare.shared_labels import label_overlaps
+from neuroncat.catalog.errors import NeuroncatError, check_count, option
 from neuroncat.catalog.store.reader import Catalog
-from neuroncat.catalog.store.rows import Row, Rows
+from neuroncat.catalog.store.rows import Row, Rows, html_block, one_line, printable
 from neuroncat.catalog.store.runs import Run
-from neuroncat.catalog.studies.results import NO_GAP
+from neuroncat.catalog.studies.results import NO_GAP, compact
 from neuroncat.catalog.summary import CANNOT_DO_BELOW
 
 EFFECTS = "effect", "held_out_effect"
@@ -24,6 +31,12 @@ EFFECTS = "effect", "held_out_effect"
 class Comparison:
     rows: Rows
     notes: list[str]
+
+    def __repr__(self) -> str:
+        return one_line(f"Comparison: {len(self.rows):,} rows and {len(self.notes)} notes")
+
+    def _repr_html_(self) -> str:
+        return html_block(*map(printable, self.notes), compact(self.rows))
 
 
 def compare(
@@ -42,16 +55,16 @@ def compare(
     if len(names) < 2:
         raise NeuroncatError("name at least two runs to compare")
     if top is not None:
-        check_count(top, "--top")
+        check_count(top, option("top"))
     with catalog.session():
-        sides = [find_side(catalog, name) for name in names]
-        runs = [side.run for side in sides if side.run]
-        show = show or ("timeline" if len(runs) == len(sides) > 2 else "overlap")
+        compared = [find_run_or_pairs(catalog, name) for name in names]
+        runs = [each.run for each in compared if each.run]
+        show = show or ("timeline" if len(runs) == len(compared) > 2 else "overlap")
         if show not in ("overlap", "neurons", "timeline"):
-            raise NeuroncatError(f"--show is overlap, neurons or timeline, not {show!r}")
-        if show != "overlap" and len(runs) < len(sides):
+            raise NeuroncatError(f"{option('show')} is overlap, neurons or timeline, not {show!r}")
+        if show != "overlap" and len(runs) < len(compared):
             raise NeuroncatError(
-                f"--show {show} needs runs: results on a pairs file have no labelled neurons"
+                f"{option('show')} {show} needs runs: results on a pairs file have no labelled neurons"
             )
         for run in runs:
             catalog.check_place(run, place or 0)
@@ -65,12 +78,12 @@ def compare(
         if show == "overlap":
             if runs:
                 notes.append(
-                    f"Shares of heuristics and of effect are the first run's, as found in {sides[-1].name}."
+                    f"Shares of heuristics and of effect are the first run's, as found in {compared[-1].name}."
                 )
-            for side in sides[:-1]:
-                named = {"run": side.name} if len(sides) > 2 else {}
+            for each in compared[:-1]:
+                named = {"run": each.name} if len(compared) > 2 else {}
                 rows += (
-                    named | row for row in _overlap(catalog, side, sides[-1], places, top, related, notes)
+                    named | row for row in _overlap(catalog, each, compared[-1], places, top, related, notes)
                 )
         elif show == "timeline":
             rows += (row for at in places for row in timeline.timeline(catalog, runs, at, top))
@@ -80,8 +93,8 @@ def compare(
             rows += _jobs(catalog, runs, places, top, notes)
         else:
             raise NeuroncatError(
-                "--show neurons takes two runs of one model or its relatives:"
-                " if one was trained from the other, pass --related"
+                f"{option('show')} neurons takes two runs of one model or its relatives:"
+                f" if one was trained from the other, pass {option('related')}"
             )
     return Comparison(Rows(rows), list(dict.fromkeys(notes)))
 
@@ -106,21 +119,23 @@ def _jobs(
 
 def _overlap(
     catalog: Catalog,
-    first: Side,
-    second: Side,
+    first: RunOrPairs,
+    second: RunOrPairs,
     places: Sequence[int],
     top: int | None,
     related: bool,
     notes: list[str],
 ) -> Iterator[Row]:
-    own, other = first.patched_heads(catalog), second.patched_heads(catalog)
-    shared = [study for study in own if study in other and own[study].shape == other[study].shape]
+    heads, other_heads = first.patched_heads(catalog), second.patched_heads(catalog)
+    shared = [
+        study for study in heads if study in other_heads and heads[study].shape == other_heads[study].shape
+    ]
     if first.run and second.run:
         runs, related = [first.run, second.run], aligned(catalog, first.run, second.run, related)
         if not related:
             notes.append(
                 f"{first.name} and {second.name} seem to be of unrelated models, so only heuristics are compared."
-                " If one was trained from the other, pass --related."
+                f" If one was trained from the other, pass {option('related')}."
             )
             shared = []
         for place in places:
@@ -137,32 +152,32 @@ def _overlap(
     elif first.weights != second.weights:
         notes.append("The weights differ: heads correspond only if one model was trained from the other.")
     for study in shared:
-        made = [side.patching_studies()[study] for side in (first, second)]
-        for side, row in zip((first, second), made, strict=True):
+        made = [each.patching_studies()[study] for each in (first, second)]
+        for each, row in zip((first, second), made, strict=True):
             query = "SELECT notes FROM studies WHERE experiment = $experiment"
             if NO_GAP in catalog.sql(query, experiment=row["experiment"])[0]["notes"]:
                 notes.append(
-                    f"The model may not do {side.name}: {study} found no clear gap to its counterfactuals."
+                    f"The model may not do {each.name}: {study} found no clear gap to its counterfactuals."
                 )
         samples = " and ".join(str(row["sample"]) for row in made)
         notes.append(
             f"Heads by {study} are ranked by the size of gradient estimates, with --sample {samples}."
         )
-        yield head_overlap(f"heads by {study}", own[study], other[study])
+        yield head_overlap(f"heads by {study}", heads[study], other_heads[study])
 
 
 def _components(catalog: Catalog, runs: list[Run], place: int, top: int | None) -> Iterator[Row]:
     query = f"SELECT {', '.join(EFFECTS)} FROM heads WHERE run = $run AND place = $place ORDER BY layer, head"
-    own, other = (np.stack([*catalog.arrays(query, run=run.run, place=place).values()]) for run in runs)
-    yield head_overlap("heads", own, other)
-    own, other = (neuron_columns(catalog, run, place, EFFECTS) for run in runs)
-    yield neuron_overlap(own, other, top or min(run.top for run in runs))
+    first, second = (np.stack([*catalog.arrays(query, run=run.run, place=place).values()]) for run in runs)
+    yield head_overlap("heads", first, second)
+    first, second = (neuron_columns(catalog, run, place, EFFECTS) for run in runs)
+    yield neuron_overlap(first, second, top or min(run.top for run in runs))
 
 
 def _labels(catalog: Catalog, runs: list[Run], place: int, top: int | None, related: bool) -> Iterator[Row]:
-    ground = Ground.of(catalog, runs, place)
-    own, other = (
-        [Labels.of(catalog, run, place, ground, top, half) for half in (False, True)] for run in runs
+    sample = PromptSample.of(catalog, runs, place)
+    first, second = (
+        [PrimaryLabels.of(catalog, run, place, sample, top, half) for half in (False, True)] for run in runs
     )
-    if all(labels.texts for labels in own + other):
-        yield from label_overlaps(own, other, ground, related)
+    if all(labels.texts for labels in first + second):
+        yield from label_overlaps(first, second, sample, related)

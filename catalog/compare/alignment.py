@@ -31,7 +31,9 @@ RELATED_SIGMAS = 5.0  # how far it must stand above that of unrelated models
 
 
 @dataclass(frozen=True)
-class Side:
+class RunOrPairs:
+    """A run, or one model's studies of one pairs file."""
+
     name: str
     weights: str
     run: Run | None
@@ -59,23 +61,23 @@ class Side:
         }
 
 
-def find_side(catalog: Catalog, name: str) -> Side:
+def find_run_or_pairs(catalog: Catalog, name: str) -> RunOrPairs:
     """A run by its name. Results on a pairs file by FILE, MODEL:FILE, its hash, or one of their experiments."""
     studies, runs = list_studies(catalog), catalog.runs()
     if run := next((run for run in runs if run.run == name), None):
-        return Side(name, run.weights, run, [study for study in studies if study["run"] == name])
+        return RunOrPairs(name, run.weights, run, [study for study in studies if study["run"] == name])
     groups: dict[tuple[str, str], list[Row]] = {}
     for study in studies:
         if study["run"] is None:
             groups.setdefault((study["weights"], study["pairs_hash"]), []).append(study)
-    sides = [
-        Side(f"{own[-1]['model']}:{own[-1]['pairs']}", weights, None, own)
-        for (weights, _), own in groups.items()
+    compared = [
+        RunOrPairs(f"{group[-1]['model']}:{group[-1]['pairs']}", weights, None, group)
+        for (weights, _), group in groups.items()
     ]
-    found = [side for side in sides if any(_answers_to(study, name) for study in side.studies)]
+    found = [each for each in compared if any(_answers_to(study, name) for study in each.studies)]
     if len(found) == 1:
         return found[0]
-    choices = [f"{side.name} ({side.studies[-1]['experiment']})" for side in found or sides]
+    choices = [f"{each.name} ({each.studies[-1]['experiment']})" for each in found or compared]
     if found:
         raise NeuroncatError(
             f"{name!r} could be any of these; name one, or give its code: {', '.join(choices)}"
@@ -136,8 +138,8 @@ def differences(catalog: Catalog, runs: list[Run]) -> list[str]:
 def _halves_cross(catalog: Catalog, first: Run, second: Run) -> bool:
     """Whether some problem is fitted on in one run and held out in the other."""
     query = (
-        "FROM prompts AS own JOIN prompts AS other USING (a, b)"
-        " WHERE own.run = $first AND other.run = $second AND own.held_out != other.held_out LIMIT 1"
+        "FROM prompts AS one JOIN prompts AS other USING (a, b)"
+        " WHERE one.run = $first AND other.run = $second AND one.held_out != other.held_out LIMIT 1"
     )
     return first.operator == second.operator and bool(catalog.sql(query, first=first.run, second=second.run))
 

@@ -23,7 +23,7 @@ DRAWN_RULES = 4_000
 
 
 @dataclass(frozen=True, eq=False)
-class Ground:
+class PromptSample:
     """The prompts on which rules are compared."""
 
     problems: list[Problems]
@@ -58,7 +58,7 @@ class Ground:
 
 
 @dataclass(frozen=True, eq=False)
-class Labels:
+class PrimaryLabels:
     """The primary labels of a run's top neurons at one place, as one half of its prompts chose them.
 
     Neurons whose label only echoes the written tokens are left out: any model has those, even an untrained one.
@@ -75,7 +75,13 @@ class Labels:
 
     @classmethod
     def of(
-        cls, catalog: Catalog, run: Run, place: int, ground: Ground, top: int | None, swapped: bool = False
+        cls,
+        catalog: Catalog,
+        run: Run,
+        place: int,
+        sample: PromptSample,
+        top: int | None,
+        swapped: bool = False,
     ) -> Self:
         table, effect = (
             ("swapped_labels", "held_out_effect")
@@ -83,9 +89,9 @@ class Labels:
             else ("(FROM stored_labels WHERE turn = 1)", "effect")
         )
         found = catalog.arrays(
-            f"SELECT layer * $width + neuron AS neuron, heuristic, polarity, own.{effect} AS effect, labels.explained"
-            f" FROM {table} AS labels JOIN stored_neurons AS own USING (run, place, layer, neuron)"
-            " WHERE run = $run AND place = $place AND own.is_top AND own.rank <= coalesce($top, own.rank)"
+            f"SELECT layer * $width + neuron AS neuron, heuristic, polarity, ranked.{effect} AS effect, labels.explained"
+            f" FROM {table} AS labels JOIN stored_neurons AS ranked USING (run, place, layer, neuron)"
+            " WHERE run = $run AND place = $place AND ranked.is_top AND ranked.rank <= coalesce($top, ranked.rank)"
             " AND (layer, neuron) IN (SELECT layer, neuron FROM stored_labels WHERE run = $run AND place = $place"
             " AND turn = 1 AND NOT is_echo) ORDER BY 1",
             run=run.run,
@@ -95,7 +101,7 @@ class Labels:
         )
         texts, rule = np.unique(found["heuristic"].astype(str), return_inverse=True)
         rules = catalog.heuristics(run, texts.tolist())
-        vectors = ground.vectors([rules[text] for text in texts])
+        vectors = sample.vectors([rules[text] for text in texts])
         order = np.argsort(-np.bincount(rule, found["effect"], len(texts)), kind="stable")
         order = order[vectors[order].any(1)]  # the others say nothing about the prompts that the runs share
         index = np.full(len(texts), -1)

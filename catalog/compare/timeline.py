@@ -5,7 +5,7 @@ from itertools import groupby
 
 import numpy as np
 
-from neuroncat.catalog.compare.matching import SAME_RULE, Ground, Labels, alike
+from neuroncat.catalog.compare.matching import SAME_RULE, PrimaryLabels, PromptSample, alike
 from neuroncat.catalog.heuristics.families import FAMILIES
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row
@@ -15,8 +15,8 @@ JOBS = ("kept", "changed", "lost", "unknown")
 TIMELINE_HEURISTICS = 15
 _LABELS = """
     WITH labelled AS (
-        SELECT run, layer, neuron, own.effect, own.rank, own.is_top, heuristic, family, polarity, turn
-        FROM stored_neurons AS own LEFT JOIN (FROM neuron_labels WHERE NOT is_echo) USING (run, place, layer, neuron)
+        SELECT run, layer, neuron, ranked.effect, ranked.rank, ranked.is_top, heuristic, family, polarity, turn
+        FROM stored_neurons AS ranked LEFT JOIN (FROM neuron_labels WHERE NOT is_echo) USING (run, place, layer, neuron)
         WHERE place = $place AND run IN ($first, $second)
     ), primaries AS (
         FROM labelled WHERE run = $first AND is_top AND turn = 1 AND rank <= coalesce($top, rank)
@@ -40,12 +40,13 @@ def jobs(
 
     With `swapped`, the primary label is the one that the first run's held-out half would have chosen.
     """
-    ground, query = Ground.of(catalog, runs, place), _LABELS.format(was="swapped" if swapped else "primaries")
+    sample = PromptSample.of(catalog, runs, place)
+    query = _LABELS.format(was="swapped" if swapped else "primaries")
     found = catalog.sql(query, first=runs[0].run, second=runs[1].run, place=place, top=top)
 
     def vectors(run: Run, column: str) -> dict[str, np.ndarray]:
         rules = catalog.heuristics(run, list({row[column] for row in found} - {None}))
-        return dict(zip(rules, ground.vectors(list(rules.values())), strict=True))
+        return dict(zip(rules, sample.vectors(list(rules.values())), strict=True))
 
     def keeps(row: Row) -> bool:
         if row["after"] is None:
@@ -70,8 +71,10 @@ def timeline(catalog: Catalog, runs: Sequence[Run], place: int, top: int | None)
     Many neurons have several near-equal rules, and a half's choice among them is luck. So a heuristic must be
     found by both halves of the last run, and is present in a run if either half finds it.
     """
-    ground = Ground.of(catalog, runs, place)
-    series = [[Labels.of(catalog, run, place, ground, top, half) for half in (False, True)] for run in runs]
+    sample = PromptSample.of(catalog, runs, place)
+    series = [
+        [PrimaryLabels.of(catalog, run, place, sample, top, half) for half in (False, True)] for run in runs
+    ]
     final, confirming = series[-1]
     confirmed = alike(final.vectors, confirming.vectors).sum(1) > 0
     for rule in final.leading(TIMELINE_HEURISTICS, confirmed):
@@ -87,10 +90,10 @@ def timeline(catalog: Catalog, runs: Sequence[Run], place: int, top: int | None)
         }
 
 
-def _following(rule: np.ndarray, halves: list[Labels]) -> dict[int, float]:
+def _following(rule: np.ndarray, halves: list[PrimaryLabels]) -> dict[int, float]:
     """The neurons that follow the rule, and how well: by the fitting half's label, or else by the other's."""
     found: dict[int, float] = {}
-    for own in reversed(halves):
-        follows = alike(rule, own.vectors)[own.rule]
-        found |= zip(own.neuron[follows].tolist(), own.explained[follows].tolist(), strict=True)
+    for half in reversed(halves):
+        follows = alike(rule, half.vectors)[half.rule]
+        found |= zip(half.neuron[follows].tolist(), half.explained[follows].tolist(), strict=True)
     return found

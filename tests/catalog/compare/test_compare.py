@@ -14,7 +14,7 @@ import torch
 from neuroncat import Catalog, NeuroncatError
 from neuroncat.catalog.compare import compare
 from neuroncat.catalog.compare.alignment import aligned
-from neuroncat.catalog.compare.matching import Ground, Labels, alike
+from neuroncat.catalog.compare.matching import PrimaryLabels, PromptSample, alike
 from neuroncat.catalog.heuristics import Heuristic, Range, Residues
 from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
 from neuroncat.ingest import ingest, record
@@ -143,7 +143,7 @@ def test_the_effect_that_shared_heuristics_carry(family):
 
 
 def test_labels_match_by_their_prompts_not_their_text(family):
-    ground = Ground.of(family, [family.run("tiny"), family.run("sub")], 0)
+    sample = PromptSample.of(family, [family.run("tiny"), family.run("sub")], 0)
     rules = [
         Range("a", 10, None),
         Range("a", 10, 19),
@@ -152,7 +152,7 @@ def test_labels_match_by_their_prompts_not_their_text(family):
         Range("a", 25, 29),
     ]
     rules += [Residues("result", 2, (0,)), Residues("result", 10, (1, 3, 5, 7, 9))]
-    vectors = ground.vectors([Heuristic.of(rule) for rule in rules])
+    vectors = sample.vectors([Heuristic.of(rule) for rule in rules])
     assert [np.flatnonzero(row).tolist() for row in alike(vectors, vectors)] == [
         *[[0, 1, 2]] * 3,
         [3],
@@ -164,7 +164,7 @@ def test_labels_match_by_their_prompts_not_their_text(family):
 
 def test_rules_are_not_alike_merely_for_telling_two_operators_apart():
     grids = [Problems.grid(OPERATORS["add"], 90, 99), Problems.grid(OPERATORS["sub"], 90, 99)]
-    vectors = Ground(grids).vectors(
+    vectors = PromptSample(grids).vectors(
         [Heuristic.of(Range("result", *ends)) for ends in ((181, 198), (180, 197))]
     )
     assert not alike(vectors, vectors)[0, 1]
@@ -279,7 +279,7 @@ def test_a_hub_name_alone_does_not_align_a_model_in_memory(family):
 
 def test_neurons_with_only_an_echo_are_not_compared(family):
     run = family.run("tiny")
-    compared = Labels.of(family, run, 0, Ground.of(family, [run], 0), None)
+    compared = PrimaryLabels.of(family, run, 0, PromptSample.of(family, [run], 0), None)
     with_any = family.sql("FROM neuron_labels WHERE run = 'tiny' AND place = 0 AND turn = 1 AND is_top")
     assert len(compared.neuron) == len(primaries(family, "tiny", False)) < len(with_any)
 
