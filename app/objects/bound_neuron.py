@@ -1,0 +1,107 @@
+"""A neuron as an object. It is always addressed as layer, neuron, and then place."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING
+
+from neuroncat.catalog.bags import Neuron
+from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.portrait import Portrait, portrait
+from neuroncat.catalog.similar import similar
+from neuroncat.catalog.store.grids import Grid
+from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.rows import Row, Rows, html_block, one_line
+from neuroncat.catalog.store.runs import Run
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+
+@dataclass(frozen=True, repr=False)
+class BoundNeuron:
+    """One neuron, at the position that predicts one place of the answer."""
+
+    catalog: Catalog
+    run: Run
+    layer: int
+    neuron: int
+    place: int = 0
+
+    def __post_init__(self) -> None:
+        _check_whole(self.layer, self.neuron, self.place)
+        self.catalog.check_neuron(self.run, self.layer, self.neuron)
+        self.catalog.check_place(self.run, self.place)
+
+    @property
+    def labels(self) -> Rows:
+        """Its rows of `neuron_labels`: the primary label first, and echoes last."""
+        return self._portrait().labels
+
+    @property
+    def facts(self) -> Row:
+        """Its row of `neurons`: effect, rank, mean activation and so on."""
+        return self._portrait().facts
+
+    @property
+    def grid(self) -> Grid:
+        """Its activation on every prompt. Top neurons have one, and `model.record` adds any other's."""
+        return self.catalog.grid(self.layer, self.neuron, self.place, self.run)
+
+    @property
+    def predicted_grid(self) -> Grid:
+        """The activations that its labels predict."""
+        return self.catalog.predicted_grid(self.layer, self.neuron, self.place, self.run)
+
+    def similar(self) -> Rows:
+        """The top neurons of this place whose grids correlate best with its own, in either polarity."""
+        return similar(self.catalog, self.layer, self.neuron, self.place, self.run)
+
+    def plot(self, *, predicted: bool = False, centred: bool = False) -> "Figure":
+        """Its grid, or the `predicted` one on the same colour scale. `centred` subtracts its mean."""
+        from neuroncat.app import figures
+
+        return (figures.predicted if predicted else figures.activation)(self._portrait(), centred)
+
+    def __repr__(self) -> str:
+        return self._headline(self.labels)
+
+    def _repr_html_(self) -> str:
+        found = self._portrait()
+        labels = Rows(found.labels, ["active_when", "family", "explained", "is_echo"])
+        return html_block(self._headline(labels), found.grid or "Its grid is not stored.", labels)
+
+    def _headline(self, labels: Rows) -> str:
+        primary = (f"active when {label['active_when']}" for label in labels if label["is_primary"])
+        name = f"L{self.layer} N{self.neuron} at place {self.place} of {self.run.run}"
+        return one_line(f"Neuron {name}: {next(primary, 'no label')}")
+
+    def _portrait(self) -> Portrait:
+        return portrait(self.catalog, self.layer, self.neuron, self.place, self.run)
+
+
+Address = BoundNeuron | tuple[int, int] | tuple[int, int, int]
+
+
+def addressed(neurons: Iterable[Address], run: Run, place: int = 0) -> list[Neuron]:
+    """Objects, (layer, neuron) or (layer, neuron, place), as the named tuples that the catalog's functions take."""
+    found = []
+    for given in neurons:
+        if isinstance(given, BoundNeuron) and given.run.shape != run.shape:
+            raise NeuroncatError(f"runs {given.run.run} and {run.run} do not have the same neurons")
+        if isinstance(given, BoundNeuron | Neuron):
+            layer, neuron, at = given.layer, given.neuron, given.place
+        elif isinstance(given, tuple | list) and len(given) in (2, 3):
+            layer, neuron, at = (*given, place)[:3]
+        else:
+            raise NeuroncatError(
+                f"list neurons as objects, (layer, neuron) or (layer, neuron, place), not {given!r}"
+            )
+        _check_whole(layer, neuron, at)
+        found.append(Neuron(place=int(at), layer=int(layer), neuron=int(neuron)))
+    return found
+
+
+def _check_whole(*address: object) -> None:
+    if not all(isinstance(number, Integral) for number in address):
+        raise NeuroncatError(f"layer, neuron and place are whole numbers, not {address}")

@@ -1,0 +1,130 @@
+"""A run as an object: the way to its neurons, its bags and its model."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from neuroncat.app.objects import recast
+from neuroncat.app.objects.bound_bag import BoundBag
+from neuroncat.app.objects.bound_neuron import Address, BoundNeuron, addressed
+from neuroncat.app.objects.findings import BoundExplanation, StudyReport
+from neuroncat.app.objects.loaded_model import LoadedModel
+from neuroncat.catalog import compose, summary
+from neuroncat.catalog.errors import NeuroncatError, option
+from neuroncat.catalog.explain import explain
+from neuroncat.catalog.importing import read_bag
+from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.rows import Rows, html_block, one_line
+from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.studies.results import Result, list_studies
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BoundRun(Run):
+    """One model on one task. Its fields are the columns of `runs`."""
+
+    catalog: Catalog = field(kw_only=True)
+
+    def neuron(self, layer: int, neuron: int, place: int = 0) -> BoundNeuron:
+        """A neuron where it predicts one token of the answer. Place 0 is the last token."""
+        return BoundNeuron(self.catalog, self, layer, neuron, place)
+
+    def bag(
+        self,
+        *,
+        matching: str | None = None,
+        where: str | None = None,
+        prompt: str | None = None,
+        neurons: Iterable[Address] | None = None,
+        file: str | Path | None = None,
+        place: int | None = None,
+        limit: int | None = None,
+    ) -> BoundBag:
+        """A new bag, not yet saved, chosen in one of five ways.
+
+        matching: the neurons that do most for the prompts that meet a SQL condition, such as "result % 10 = 3"
+        where:    those with a label that meets a SQL condition on `neuron_labels`, such as "family = 'modulo'"
+        prompt:   those that a label calls active on one prompt, such as "36 + 59"
+        neurons:  these, each an object, (layer, neuron) or (layer, neuron, place)
+        file:     those of an exported bag, or of a CSV with the columns layer and neuron
+
+        In the last two, `place` is the place of the neurons that name none.
+        """
+        ways = {"matching": matching, "where": where, "prompt": prompt, "neurons": neurons, "file": file}
+        if sum(given is not None for given in ways.values()) != 1:
+            raise NeuroncatError(f"give exactly one of {', '.join(map(option, ways))}")
+        catalog = self.catalog
+        if matching is not None:
+            bag = compose.for_prompts(catalog, matching, self, place, limit)
+        elif where is not None:
+            bag = compose.where(catalog, where, self, place, limit)
+        elif prompt is not None:
+            bag = compose.for_prompt(catalog, prompt, self, place, limit)
+        elif neurons is not None:
+            bag = compose.of_neurons(catalog, addressed(neurons, self, place or 0), self).narrowed(
+                None, limit
+            )
+        elif file is not None:
+            bag = read_bag(catalog, file, self, place or 0).narrowed(None, limit)
+        return recast(bag, BoundBag, catalog=catalog)
+
+    def sql(self, query: str, /, **parameters: Any) -> Rows:
+        """The rows of one SELECT, in which every table holds only this run's rows."""
+        with self.catalog.session():
+            listing = "SELECT DISTINCT table_name FROM information_schema.columns WHERE column_name = 'run'"
+            named = {"runs", *re.findall(r"\w+", query.lower())}
+            tables = [name for name in self.catalog.arrays(listing)["table_name"] if name in named]
+            narrowed = (f"{name} AS NOT MATERIALIZED (FROM main.{name} WHERE run = $run)" for name in tables)
+            parameters["run"] = self.catalog.run(self).run
+            query = query.strip().removesuffix(";")
+            return self.catalog.sql(f"WITH {', '.join(narrowed)} FROM ({query}\n)", **parameters)
+
+    def important_neurons(self, per_place: int = 6) -> Rows:
+        """The labelled neurons with the largest effects at each place, with their primary labels."""
+        return summary.important_neurons(self.catalog, self, per_place)
+
+    def explain(self, prompt: str) -> BoundExplanation:
+        """What the top neurons add to each token of one answer, such as to "36 + 59". It needs no model."""
+        return recast(explain(self.catalog, prompt, self), BoundExplanation, catalog=self.catalog)
+
+    def studies(self) -> list[StudyReport]:
+        """The studies of this run that are stored, oldest first."""
+        name = self.catalog.run(self).run
+        stored = (row["experiment"] for row in list_studies(self.catalog) if row["run"] == name)
+        return [recast(Result.load(self.catalog, experiment), StudyReport) for experiment in stored]
+
+    def plot(self) -> "Figure":
+        """Where on the grid the model is right."""
+        from neuroncat.app import figures
+
+        return figures.accuracy(self.catalog, self)
+
+    def load(
+        self, model: Any = None, tokenizer: Any = None, *, device: str | None = None, quiet: bool = False
+    ) -> LoadedModel:
+        """Load the run's model. Pass `model` if it is in memory already, or if its folder has moved."""
+        from neuroncat.ingest import Subject
+        from neuroncat.ingest.progress import CONSOLE, QUIET
+
+        subject = Subject(self.catalog, self, model, tokenizer, device)
+        return LoadedModel(subject, QUIET if quiet else CONSOLE)
+
+    def __eq__(self, other: object) -> bool:
+        return recast(self, Run) == other
+
+    def __hash__(self) -> int:
+        return hash(recast(self, Run))
+
+    def __repr__(self) -> str:
+        return one_line(
+            f"Run {self.run}: {self.accuracy:.0%} right on {self.prompts:,} prompts, by {self.model}"
+        )
+
+    def _repr_html_(self) -> str:
+        warnings = summary.warnings(self.catalog, self)
+        return html_block(repr(self), *warnings, summary.coverage(self.catalog, self))
