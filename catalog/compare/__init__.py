@@ -14,8 +14,8 @@ from neuroncat.catalog.compare.alignment import (
     find_run_or_pairs,
     neuron_columns,
 )
-from neuroncat.catalog.compare.matching import PrimaryLabels, PromptSample
 from neuroncat.catalog.compare.overlap import head_overlap, neuron_overlap
+from neuroncat.catalog.compare.same_rule import PrimaryLabels, PromptSample
 from neuroncat.catalog.compare.shared_labels import label_overlaps
 from neuroncat.catalog.errors import NeuroncatError, check_count, option
 from neuroncat.catalog.store.reader import Catalog

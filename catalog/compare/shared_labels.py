@@ -5,8 +5,8 @@ from functools import cache
 
 import numpy as np
 
-from neuroncat.catalog.compare.matching import SAME_RULE, PrimaryLabels, PromptSample, alike, random_rules
 from neuroncat.catalog.compare.overlap import Agreement, overlap_row
+from neuroncat.catalog.compare.same_rule import SAME_RULE, PrimaryLabels, PromptSample, alike, random_rules
 from neuroncat.catalog.store.rows import Row
 
 TOP_HEURISTICS = 50

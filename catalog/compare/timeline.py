@@ -5,7 +5,7 @@ from itertools import groupby
 
 import numpy as np
 
-from neuroncat.catalog.compare.matching import SAME_RULE, PrimaryLabels, PromptSample, alike
+from neuroncat.catalog.compare.same_rule import SAME_RULE, PrimaryLabels, PromptSample, alike
 from neuroncat.catalog.heuristics.families import FAMILIES
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row

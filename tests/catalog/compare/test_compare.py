@@ -14,7 +14,7 @@ import torch
 from neuroncat import Catalog, NeuroncatError
 from neuroncat.catalog.compare import compare
 from neuroncat.catalog.compare.alignment import aligned
-from neuroncat.catalog.compare.matching import PrimaryLabels, PromptSample, alike
+from neuroncat.catalog.compare.same_rule import PrimaryLabels, PromptSample, alike
 from neuroncat.catalog.heuristics import Heuristic, Range, Residues
 from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
 from neuroncat.ingest import ingest, record
