@@ -6,63 +6,171 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 from typer.main import get_command
 
 from neuroncat import Catalog
 from neuroncat.app.cli import cli
-from neuroncat.ingest import ingest
+from neuroncat.catalog.heuristics import families
+from neuroncat.ingest import Subject, ingest
+from neuroncat.ingest.interventions import activations, edits
 from neuroncat.ingest.progress import QUIET
+from neuroncat.ingest.studies import context, estimates, head_knockouts, running
 
 ROOT = Path(__file__).parent.parent
+RUN = "SmolLM2-360M-add"
+RELEASED = "tests/fixtures/examples-0.2.0.md"
+SMALL = {"operands": "0-11", "template": "bare", "top": 4, "progress": QUIET}
+# What the examples name, and what stands in for it. The tiny model has 2 layers of 48 neurons and 4 heads.
+STAND_INS = {
+    "31, 855": "1, 5",
+    "30, 7": "0, 7",
+    "24.2,24.9": "1.2,1.3",
+    "top=5": "top=2",
+    '["base", "tuned"]': f'["{RUN}", "{RUN}"]',
+    '"0-49"': '"0-11"',
+    '0: "60GB", ': "",
+    "/data/checkpoints": "checkpoints",
+    "../neuroncat.duckdb": "neuroncat.duckdb",
+}
+
+
+def shrunk(text):
+    for named, stand_in in STAND_INS.items():
+        text = text.replace(named, stand_in)
+    return text
 
 
 def blocks(page, language):
     found = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert found
-    return found
+    return [shrunk(block) for block in found]
+
+
+def lines(page):
+    """The words of each line of a page's shell examples."""
+    words = (shlex.split(line, comments=True) for line in "".join(blocks(page, "bash")).splitlines())
+    return list(filter(None, words))
+
+
+def run_python(examples, **names):
+    """Runs them as one program, and gives its variables."""
+    Path("page.py").write_text("\n".join(examples), encoding="utf-8")
+    return runpy.run_path("page.py", names)
 
 
 @pytest.fixture(scope="module")
 def small_demo(tmp_path_factory):
     """A model that has half learnt to add, so that it has units-digit neurons and makes mistakes."""
     folder = tmp_path_factory.mktemp("demo")
-    model = tiny.trained(operands=40, steps=500, batch=64)
-    ingest(
-        tiny.save(folder, model),
-        folder / "c.duckdb",
-        operands="0-39",
-        template="bare",
-        top=48,
-        progress=QUIET,
-    )
-    return folder / "c.duckdb"
+    model = tiny.save(folder / "model", tiny.trained(operands=40, steps=500, batch=64))
+    ingest(model, folder / "c.duckdb", operands="0-39", template="bare", top=48, name=RUN, progress=QUIET)
+    return folder
 
 
 @pytest.fixture
 def demo(small_demo, tmp_path, monkeypatch):
+    """The demo catalog in the working folder, beside copies of its model under the names that the examples use."""
     monkeypatch.chdir(tmp_path)
-    return Catalog(shutil.copy(small_demo, "neuroncat.duckdb"))
+    for name in ("HuggingFaceTB/SmolLM2-360M", "meta-llama/Llama-3.1-70B", "gpt2", "checkpoints/step-4000"):
+        shutil.copytree(small_demo / "model", name)
+    return Catalog(shutil.copy(small_demo / "c.duckdb", "neuroncat.duckdb"))
 
 
-def test_the_tutorial_and_then_the_sql_recipes(demo, command):
-    for line in "".join(blocks("docs/tutorial.md", "bash")).splitlines():
-        program, *arguments = shlex.split(line)
+@pytest.fixture
+def succeed(command):
+    def run(*arguments):
+        code, out, err = command(*arguments)
+        assert code == 0, (arguments, err)
+        return out
+
+    return run
+
+
+def test_the_tutorial_and_then_the_sql_recipes(demo, succeed):
+    for program, *arguments in lines("docs/tutorial.md"):
         if program == "python":
             assert "(expected" in subprocess.check_output([sys.executable, *arguments], text=True)
         else:
-            code, _, err = command(*arguments)
-            assert code == 0, (line, err)
+            succeed(*arguments)
     for query in blocks("docs/sql.md", "sql"):
         assert demo.sql(query), query
 
 
+def test_the_readme(demo, succeed):
+    for program, *arguments in lines("README.md"):
+        if program == "neuroncat" and arguments != ["app"]:  # the app serves until it is stopped
+            succeed(*arguments)
+    assert demo.sql("FROM ablations")
+
+
+def test_the_studies_commands(demo, succeed):
+    pairs = (f"{a}+12=,{a}+23=,{a + 12},{a + 23}\n" for a in range(10, 30))
+    Path("ioi.csv").write_text("prompt,counterfactual,answer,counterfactual_answer\n" + "".join(pairs))
+    for _, name, *arguments in lines("docs/studies.md"):
+        if name == "compare":  # only now, since the studies name no run
+            ingest("gpt2", demo, ops="sub", name="SmolLM2-360M-sub", **SMALL)
+        assert succeed(name, *arguments, *(["--sample", 8] if name == "study" else []))
+    assert Path("neuroncat-report.html").exists()
+
+
+def test_the_models_commands(demo, succeed):
+    succeed("bag", "create", "units", "--for", "result % 10 = 3", "--limit", 5)
+    small = ["--operands", "0-11", "--template", "bare", "--top", 4, "--db", "other.duckdb"]
+    for _, name, *arguments in lines("docs/models.md"):
+        succeed(name, *arguments, *(small if name == "ingest" else []))
+
+
+def test_the_commands_for_a_cluster_parse():
+    commands = get_command(cli).commands
+    found = [words[1:] for words in lines("docs/commands.md") if words[0] == "neuroncat"]
+    assert found
+    for name, *arguments in found:
+        commands[name].make_context(name, arguments)
+
+
 def test_the_python_page(demo):
-    Path("page.py").write_text("\n".join(blocks("docs/python.md", "python")), encoding="utf-8")
-    assert "def ablated_logits" in runpy.run_path("page.py")["script"]
+    assert "def ablated_logits" in run_python(blocks("docs/python.md", "python"))["script"]
+
+
+def test_the_python_of_the_app_and_studies_pages(demo):
+    found = run_python([*blocks("docs/app.md", "python"), *blocks("docs/studies.md", "py")])
+    assert len(found["table"]) == 40 * 40
+    assert found["result"].rows
+
+
+def test_the_python_of_the_last_release(demo):
+    _, study_example = blocks(RELEASED, "py")
+    found = run_python([*blocks(RELEASED, "python"), study_example])
+    assert "def ablated_logits" in found["script"]
+
+
+def test_the_ingest_examples(demo, monkeypatch):
+    monkeypatch.setattr("neuroncat.ingest.ingest", partial(ingest, **SMALL))
+    for example in {*blocks("docs/python.md", "py"), blocks(RELEASED, "py")[0]}:
+        demo.path.unlink()
+        run_python([example], model=tiny.model(), tokenizer=tiny.tokenizer())
+        assert [run.operator for run in demo.runs()] == ["sub", "add", "add"]
+
+
+def test_the_extensions_of_the_architecture_page(demo, monkeypatch):
+    monkeypatch.setattr(families, "FAMILIES", [])
+    modules = families, activations, edits, context, estimates, head_knockouts
+    names = {name: value for module in modules for name, value in vars(module).items() if name[0] != "_"}
+    subject, problems = Subject(demo, demo.run()), demo.problems()[0]
+    with subject.running() as runner:
+        prompts = subject.prompts(problems.take(np.arange(10)))
+        found = run_python(blocks("docs/architecture.md", "py"), **names, runner=runner, prompts=prompts)
+    assert (found["intact"] != found["doubled"]).any()
+    assert all(families.FAMILIES[0].rules(problems))
+    monkeypatch.setitem(running.METHODS, "head-knockout", found["silence"])
+    [result] = running.study(demo, "head-knockout", top=2, sample=8, subject=subject)
+    assert [row["measure"] for row in result.rows] == ["accuracy"]
 
 
 def test_every_command_and_ingest_option_is_documented():

@@ -31,7 +31,8 @@ def test_imports_go_one_way(package):
     for path in paths:
         tree = ast.parse(path.read_text(encoding="utf-8"))
         banned = tuple(f"{name}." for name in FORBIDDEN[package])
-        assert not [name for name in imports(ast.walk(tree)) if f"{name}.".startswith(banned)], path
+        imported = set(imports(ast.walk(tree))) - {"pickle.UnpicklingError"}  # catching it unpickles nothing
+        assert not [name for name in imported if f"{name}.".startswith(banned)], path
         if package == "app":  # only inside a function, when a model must run
             assert not [name for name in imports(tree.body) if name.startswith("neuroncat.ingest")], path
 
