@@ -2,6 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# PyPI's torch is built for CUDA 13, which needs NVIDIA's driver 580. An older driver gets the CUDA 12 build.
+OLD_DRIVER = $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | awk '/^[0-9]/ && $$1 + 0 < 580')
+TORCH_INDEX ?= $(if $(OLD_DRIVER),https://download.pytorch.org/whl/cu126)
+PIP = $(BIN)/pip install --quiet --constraint constraints.txt
+
 .PHONY: demo install test lint
 
 demo: install
@@ -10,9 +15,10 @@ demo: install
 
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml constraints.txt
+$(VENV)/installed: pyproject.toml constraints.txt Makefile
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(if $(TORCH_INDEX),$(PIP) --upgrade --index-url $(TORCH_INDEX) torch)
+	$(PIP) --editable ".[dev]"
 	touch $@
 
 test: install

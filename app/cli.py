@@ -1,7 +1,10 @@
 """The command line. Each command is a thin call of a function that users can call from Python."""
 
+import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 from typer import Exit, Option, Typer
@@ -9,6 +12,7 @@ from typer import Exit, Option, Typer
 from neuroncat.app.commands import (
     app_command,
     bag_commands,
+    device_command,
     label_commands,
     model_commands,
     run_commands,
@@ -24,7 +28,15 @@ cli = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (run_commands, bag_commands, model_commands, label_commands, study_commands, app_command):
+for group in (
+    run_commands,
+    bag_commands,
+    model_commands,
+    label_commands,
+    study_commands,
+    device_command,
+    app_command,
+):
     cli.add_typer(group.commands)
 
 
@@ -45,12 +57,24 @@ def _options(
     pass
 
 
+@contextmanager
+def _showing_the_log() -> Iterator[None]:
+    """The library logs what every command should say, such as the device that a model runs on."""
+    log, handler = logging.getLogger("neuroncat"), logging.StreamHandler()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+
+
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
-        with naming_options(lambda keyword: f"--{keyword.replace('_', '-')}"):
+        with naming_options(lambda keyword: f"--{keyword.replace('_', '-')}"), _showing_the_log():
             cli(prog_name="neuroncat")
     except (NeuroncatError, OSError) as error:
         say(f"neuroncat: {error}")

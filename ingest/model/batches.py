@@ -1,7 +1,7 @@
 """Running many sequences through a network in packed batches. The sweep and all interventions use this."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer
 
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.ingest.model import devices
+from neuroncat.ingest.model import devices, offloading
 from neuroncat.ingest.model.network import Hook, Network, Output, Site
 from neuroncat.ingest.model.packing import Packing, Sequences, pack, plain
 from neuroncat.ingest.model.readout import Readout
@@ -63,7 +63,8 @@ class Batch:
 
         hooks = dict(hooks or {})
         hooks |= {site: recorder(site, hooks.get(site)) for site in record or ()}
-        return self.network.forward(self.inputs, reads, hooks), recorded
+        with offloading.reloading_in_backward(self.network.model):
+            return self.network.forward(self.inputs, reads, hooks), recorded
 
 
 class Runner:
@@ -72,6 +73,7 @@ class Runner:
         self.packed = False  # until `check_packing` has seen that it is right
         self.batch_tokens = devices.batch_tokens(network)
         self._prefix: tuple[tuple[int, ...], Cache] | None = None
+        devices.announce(network)
 
     @cached_property
     def readout(self) -> Readout:
@@ -87,27 +89,39 @@ class Runner:
         """`work` on each batch. Out of memory, the batch shrinks and is done again, so `work` must only
         return things. `weight` says how many times more memory it needs than a forward pass."""
         self.check_context(sequences)
-        packed = self.packed and sequences.lengths.max() <= (self.network.anatomy.window or np.inf)
-        packing = pack(sequences, ROW_WIDTH) if packed else plain(sequences)
-        (rows, width), done = packing.tokens.shape, 0
-        while done < rows:
-            upto = min(rows, done + max(1, self.batch_tokens // (weight * width)))
+        tokens = max(1, self.batch_tokens // weight)
+        packing, done = self._packing(sequences, np.arange(len(sequences)), tokens), 0
+        while done < len(packing.tokens):
+            rows, width = packing.tokens.shape
+            upto = min(rows, done + max(1, tokens // width))
             try:
                 result = work(self._batch(packing, done, upto))
-            except RuntimeError as error:
+            except (RuntimeError, MemoryError) as error:
                 if not devices.out_of_memory(error):
                     raise
-                if upto - done == 1:
-                    raise NeuroncatError(
-                        f"out of memory on {self.network.device} at the smallest batch"
-                    ) from error
-                self.batch_tokens = (upto - done) * width * weight // 2
+                if upto - done == 1 and tokens < width:
+                    raise self._too_full() from error
+                tokens = (upto - done) * width // 2
+                self.batch_tokens = tokens * weight
+                packing, done = self._packing(sequences, packing.order[packing.row_starts[done] :], tokens), 0
                 continue
             yield result
             del result  # before the next batch needs the memory
             if advance:
                 advance(int(packing.row_starts[upto] - packing.row_starts[done]))
             done = upto
+
+    def _packing(self, sequences: Sequences, which: np.ndarray, tokens: int) -> Packing:
+        """Some of the sequences, in rows no wider than a batch of so many tokens if they can be."""
+        some = sequences.take(which)
+        packed = self.packed and some.lengths.max() <= (self.network.anatomy.window or np.inf)
+        packing = pack(some, min(ROW_WIDTH, tokens)) if packed else plain(some)
+        return replace(packing, order=which[packing.order])
+
+    def _too_full(self) -> NeuroncatError:
+        return NeuroncatError(
+            f"out of memory on {self.network.device} at the smallest batch: {devices.memory_advice()}"
+        )
 
     def check_packing(self, sequences: Sequences) -> bool:
         """Pack from now on if a full packed row gives what a plain forward pass gives.
@@ -125,7 +139,9 @@ class Runner:
             batch = self._batch(pack(sample, ROW_WIDTH), 0, 1)
             local = np.unique(np.linspace(0, len(batch.members) - 1, 3).astype(int))
             fast = self._last_neurons(batch, local, sample)
-        except (RuntimeError, ValueError, TypeError, IndexError, AttributeError):
+        except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
+            if devices.out_of_memory(error):
+                raise self._too_full() from error
             return False  # the model takes no tree mask or no cache
         few = sample.take(batch.members[local])
         slow = self._last_neurons(self._batch(plain(few), 0, len(few)), np.arange(len(few)), few)

@@ -1,35 +1,92 @@
 """Devices, precision and memory: what this machine offers."""
 
-import atexit
 import ctypes
+import gc
+import logging
+import os
 import platform
-import tempfile
+import re
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
-import psutil
 import torch
 
-from neuroncat.catalog.errors import NeuroncatError, first_line
+from neuroncat.catalog.errors import NeuroncatError, first_line, option
+from neuroncat.ingest.model import host_memory, offloading
 
 if TYPE_CHECKING:
     from neuroncat.ingest.model.network import Network
 
+CPU = torch.device("cpu")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+WEIGHTS_SHARE = 0.8  # of each device's free memory, at most, for a spread model; batches need the rest
 _DTYPE_NICKNAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+# The words of a GPU's driver, of cuBLAS, and of the host's allocator on Unix, on Windows and in C++.
+_OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED|can't allocate memory|not enough memory|bad.alloc")
+_LOG = logging.getLogger(__name__)
+_warn_once = cache(_LOG.warning)
 
 
 def find_device(name: str | None) -> torch.device:
-    """The device asked for; by default, and for "auto", CUDA where there is one."""
-    if name in (None, "auto"):
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+    """The device asked for; by default, and for "auto", the GPU if torch can use one."""
+    if name not in (None, "auto"):
+        return _tested(str(name))
+    if gpu := torch.accelerator.current_accelerator(check_available=True):
+        try:
+            return _tested(gpu.type)
+        except NeuroncatError as error:
+            obstacle: str | None = str(error)
+    else:
+        obstacle = _cuda_obstacle()
+    if obstacle:
+        _warn_once(f"There is a GPU, but the CPU will do the work: {obstacle}")
+    return CPU
+
+
+def _tested(name: str) -> torch.device:
     try:
-        device = torch.zeros(1, device=str(name).lower()).device
-        torch.zeros(1, device=device, dtype=torch.float64).item()  # labels are fitted in double precision
+        # Labels are fitted in double precision, which Apple's GPUs lack.
+        probe = torch.ones(1, device=name.lower(), dtype=torch.float64)
+        probe.item()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise NeuroncatError(f"device {name!r} cannot be used here: {first_line(error)[:120]}") from error
-    return device
+        obstacle = (name.lower().startswith("cuda") and _cuda_obstacle()) or first_line(error)[:120]
+        raise NeuroncatError(f"device {name!r} cannot be used here: {obstacle}") from error
+    return probe.device
+
+
+def _cuda_obstacle() -> str | None:
+    """Why torch does not see an NVIDIA GPU that the driver does, unless the user has hidden it."""
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        cards = subprocess.check_output(query, stderr=subprocess.DEVNULL, text=True, timeout=20)
+        card, driver = cards.splitlines()[0].rsplit(", ", 1)
+    except (OSError, subprocess.SubprocessError, IndexError, ValueError):
+        return None
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
+    return (
+        f"this torch is built for {build}, and cannot use the {card} with driver {driver}."
+        " Install a build of torch that suits the driver."
+    )
+
+
+def announce(network: "Network") -> None:
+    """Say where a loaded model runs. The command line shows it; in Python it is logged at level INFO."""
+    weights = list(network.model.parameters())
+    used = sorted({network.device, *(weight.device for weight in weights if not weight.is_meta)}, key=str)
+    offloaded = sum(weight.nbytes for weight in weights if weight.is_meta)
+    _LOG.info(
+        f"Running on {' and '.join(map(device_name, used))} in {dtype_name(network.dtype)}"
+        + (f", with {size_text(offloaded)} of weights offloaded." if offloaded else ".")
+    )
+
+
+def device_name(device: torch.device) -> str:
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
 
 
 def find_dtype(name: str) -> str:
@@ -52,26 +109,42 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def size_text(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{max(1, round(count / 1e6))} MB"
+
+
 def free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return psutil.virtual_memory().available
-    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + reusable
+    """What new tensors can take, counting what torch has cached for reuse."""
+    backend = torch.get_device_module(device)
+    if not hasattr(backend, "mem_get_info"):  # the CPU, or a GPU that shares its memory
+        return host_memory.available()
+    return (
+        backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device)
+    )
 
 
 def placement(
     device: torch.device, spread: bool, max_memory: dict[int | str, str] | None, reserved: int
 ) -> dict[str, Any]:
-    """Where `from_pretrained` is to put the weights. A spread model leaves `reserved` bytes free on `device`."""
+    """Where `from_pretrained` is to put the weights.
+
+    A spread model fills each GPU, then the host, then the disk, and leaves at least `reserved` bytes on `device`.
+    """
     if not spread:
         return {"device_map": device}
-    from accelerate.utils import get_max_memory
+    drop_unused_models()
 
-    room = get_max_memory()
-    room[device.index if device.type == "cuda" else "cpu"] -= reserved
-    folder = tempfile.TemporaryDirectory(prefix="neuroncat-offload-")
-    atexit.register(folder.cleanup)
-    return {"device_map": "auto", "max_memory": max_memory or room, "offload_folder": folder.name}
+    def room(on: torch.device) -> int:
+        free = free_bytes(on)
+        return max(0, min(int(WEIGHTS_SHARE * free), free - reserved * (on == device)))
+
+    gpus = range(0 if device == CPU else torch.accelerator.device_count())
+    rooms = max_memory or {**{gpu: room(torch.device(device.type, gpu)) for gpu in gpus}, "cpu": room(CPU)}
+    return {
+        "device_map": "auto",
+        "max_memory": dict(rooms),
+        "offload_folder": str(offloading.scratch_folder()),
+    }
 
 
 def batch_tokens(network: "Network") -> int:
@@ -82,6 +155,13 @@ def batch_tokens(network: "Network") -> int:
     fitting = max(1, free_bytes(network.device) // 3 // per_token)
     # A CPU is fastest while a layer's activations stay in its cache; a GPU needs large batches.
     return min(1 << (fitting.bit_length() - 1), 1024 if network.device.type == "cpu" else 16_384)
+
+
+def drop_unused_models() -> None:
+    """Such as the revision before this one: hooks tie a model into cycles, and torch caches what it frees."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    return_freed_memory()
 
 
 def return_freed_memory() -> None:
@@ -95,13 +175,17 @@ def refusing_when_full() -> Iterator[None]:
     """For the work that a smaller batch does not shrink."""
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, MemoryError) as error:
         if out_of_memory(error):
-            raise NeuroncatError(
-                "out of memory: use fewer operands, a lower --top, or --device auto"
-            ) from error
+            raise NeuroncatError(f"out of memory: {memory_advice()}") from error
         raise
 
 
-def out_of_memory(error: RuntimeError) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+def out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def memory_advice() -> str:
+    return (
+        f"use fewer prompts or a lower {option('top')}, or set {option('device')} to auto to offload weights"
+    )

@@ -5,8 +5,9 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
-from neuroncat.catalog.errors import NeuroncatError, first_line
+from neuroncat.catalog.errors import NeuroncatError, first_line, option
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.writer import Tables
 from neuroncat.ingest.model.loading import Source
@@ -30,7 +31,9 @@ def spread(
     try:
         import ray
     except ImportError as error:
-        raise NeuroncatError('--ray needs the ray extra: pip install ".[ray]" in the clone') from error
+        raise NeuroncatError(
+            f'{option("ray")} needs the ray extra: pip install ".[ray]" in the clone'
+        ) from error
     try:
         connection = (
             nullcontext()
@@ -46,9 +49,11 @@ def spread(
             filter(None, (node["Resources"].get("CPU") for node in ray.nodes() if node["Alive"])), default=1
         )
         on_gpu = device != "cpu" and "GPU" in ray.cluster_resources()
-        task = ray.remote(_make).options(
-            num_gpus=int(on_gpu), num_cpus=1 if on_gpu else cpus, max_retries=RETRIES
+        # A worker that lived on would keep its GPU's memory, and stay on that card when it was given another.
+        needs: dict[str, Any] = (
+            {"num_gpus": 1, "num_cpus": 1, "max_calls": 1} if on_gpu else {"num_cpus": cpus}
         )
+        task = ray.remote(max_retries=RETRIES, **needs)(_make)
         pending = {task.remote(find, job, known, overwrite): job for job in jobs}
         failures = []
         while pending:
@@ -60,7 +65,9 @@ def spread(
                 failures.append(f"{job.operator.name}: {first_line(getattr(error, 'cause', error))}")
             else:
                 progress.say(
-                    f"Finished run {run.run}." if tables else f"Skipped: run {run.run} is already there."
+                    f"Finished run {run.run} on {run.device}."
+                    if tables
+                    else f"Skipped: run {run.run} is already there."
                 )
                 yield job, (run, tables)
             advance(1)

@@ -1,10 +1,12 @@
 """What a run will cost in time, memory and disk, worked out before the weights are read."""
 
+import math
 import shutil
 import time
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +16,9 @@ from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest.labels import control
 from neuroncat.ingest.labels.rules import MOST_VALUES
 from neuroncat.ingest.model import devices
-from neuroncat.ingest.model.architecture import dissect
+from neuroncat.ingest.model.architecture import Anatomy, dissect
 from neuroncat.ingest.model.batches import ROW_WIDTH
+from neuroncat.ingest.model.devices import size_text
 from neuroncat.ingest.model.loading import Source
 from neuroncat.ingest.model.packing import pack
 from neuroncat.ingest.prompts.tokens import tokenize
@@ -32,7 +35,8 @@ BEYOND_PRODUCTS = 1.6  # a whole run, relative to the model's matrix products at
 class Cost:
     prompts: int
     seconds: float
-    memory: int  # beyond what is in use now
+    memory: int  # on the model's device, beyond what is in use now
+    host_memory: int  # beside that, if the device is a GPU
     disk: int
 
     def __str__(self) -> str:
@@ -41,27 +45,35 @@ class Cost:
             if self.seconds > 5400
             else f"{max(1, round(self.seconds / 60))} min"
         )
-        space = f"{_size(self.memory)} of memory and {_size(self.disk)} of disk"
-        return f"{self.prompts:,} prompts: roughly {duration}, {space}"
+        memory = f"{size_text(self.memory)} of memory"
+        if self.host_memory:
+            memory += f" on the GPU, {size_text(self.host_memory)} on the host"
+        return f"{self.prompts:,} prompts: roughly {duration}, {memory} and {size_text(self.disk)} of disk"
 
     def check_fits(self, source: Source, folder: Path) -> None:
+        if self._shortage(source.device, folder):
+            devices.drop_unused_models()  # which takes a moment, so only now
+            if shortage := self._shortage(source.device, folder):
+                raise NeuroncatError(f"this run needs {shortage}: {devices.memory_advice()}")
+
+    def _shortage(self, device: torch.device, folder: Path) -> str | None:
         for what, needed, free in (
-            (f"memory on {source.device}", self.memory, devices.free_bytes(source.device)),
+            (f"memory on {device}", self.memory, devices.free_bytes(device)),
+            ("memory on the host", self.host_memory, devices.free_bytes(devices.CPU)),
             (f"disk in {folder.resolve()}", 2 * self.disk, shutil.disk_usage(folder).free),  # with its log
         ):
             if needed > free:
-                raise NeuroncatError(
-                    f"this run needs {_size(needed)} of {what}, and {_size(free)} is free:"
-                    " use fewer operands, a lower --top or, for the weights, --device auto"
-                )
+                return f"{size_text(needed)} of {what}, and {size_text(free)} is free"
+        return None
 
 
 def estimate(source: Source, job: Job, template: Template) -> Cost:
     model, problems = source.skeleton(), job.problems()
     anatomy, itemsize = dissect(model), devices.DTYPES[source.dtype].itemsize
     hidden = model.config.get_text_config().hidden_size
-    layers = len(anatomy.layers)
-    width = max(part.numel() for part in anatomy.layers[0].down.parameters()) // hidden
+    layers, down = len(anatomy.layers), anatomy.layers[0].down
+    # A quantised layer packs several weights into each element, but still states its width.
+    width = getattr(down, "in_features", None) or max(part.numel() for part in down.parameters()) // hidden
 
     spread = tokenize(
         source.tokenizer, template, problems.take(np.linspace(0, len(problems) - 1, 499).astype(int))
@@ -80,28 +92,39 @@ def estimate(source: Source, job: Job, template: Template) -> Cost:
     groups = 200 + sum(count if count <= MOST_VALUES else 1000 for count in distinct)
     disk = spread.places * (grids * (job.hi - job.lo + 1) ** 2 + layers * width * ROW_BYTES)
     memory = (
-        (weights * itemsize if source.model is None and not source.spread else 0)
+        (_weight_bytes(model, anatomy, itemsize) if source.model is None and not source.spread else 0)
         + spread.places * (2 * groups + len(spread.answer_tokens())) * layers * width * 4
         + (reads * (grids + control.drawn_neurons(len(problems))) + len(problems) * grids) * itemsize
-        + len(problems) * PROMPT_BYTES
-        + disk
         + WORKSPACE[source.device.type == "cpu"] * min(1, layers * width / 80_000)
     )
-    seconds = BEYOND_PRODUCTS * 2 * weights * tokens / _flops(source.device, devices.DTYPES[source.dtype])
-    return Cost(len(problems), seconds, int(memory), disk)
+    on_host = len(problems) * PROMPT_BYTES + disk  # the tables wait there to be written
+    if source.device == devices.CPU:
+        memory, on_host = memory + on_host, 0
+    seconds = BEYOND_PRODUCTS * 2 * weights * tokens / flops(source.device, devices.DTYPES[source.dtype])
+    return Cost(len(problems), seconds, int(memory), on_host, disk)
+
+
+def _weight_bytes(skeleton: Any, anatomy: Anatomy, itemsize: int) -> float:
+    """Once loaded. Quantising shrinks the blocks, and leaves the embeddings as they are."""
+    every = sum(part.numel() for part in skeleton.parameters())
+    if not (quantised := getattr(skeleton.config, "quantization_config", None)):
+        return every * itemsize
+    in_blocks = sum(part.numel() for layer in anatomy.layers for part in layer.block.parameters())
+    eight_bits = quantised.get("load_in_8bit") or quantised.get("quant_method") == "fp8"
+    return (every - in_blocks) * itemsize + in_blocks * quantised.get("bits", 8 if eight_bits else 4) / 8
 
 
 @cache
-def _flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The best of a quarter of a second's tries: the first ones wait for threads and clocks to wake."""
-    side = 768 if device.type == "cpu" else 4096
-    matrix, times = torch.ones(side, side, device=device, dtype=dtype), list[float]()
-    while len(times) < 2 or sum(times) < 0.25:
+def flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The best of a quarter of a second's matrix products, which grow until they keep the device busy."""
+    largest = min(4096, math.isqrt(devices.free_bytes(device) // 16))
+    side, best, times = 128, 0.0, list[float]()
+    while sum(times[1:]) < 0.25:  # the first waits for libraries to load, and for threads and clocks to wake
+        matrix = torch.ones(side, side, device=device, dtype=dtype)
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         times.append(time.perf_counter() - start)
-    return 2 * side**3 / min(times)
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{max(1, round(count / 1e6))} MB"
+        best = max(best, 2 * side**3 / times[-1])
+        if times[-1] < 0.005 and 2 * side <= largest:
+            side *= 2
+    return best

@@ -22,8 +22,8 @@ SETTINGS = {
 
 
 @pytest.fixture
-def cluster(monkeypatch, tmp_path):
-    """A real Ray cluster on loopback, which reports to nobody."""
+def cluster(monkeypatch, tmp_path, request):
+    """A real Ray cluster on loopback, which reports to nobody. A GPU in it is only a count that Ray keeps."""
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     # Without this file, Ray asks cloud metadata servers where it runs, even with statistics off.
@@ -31,7 +31,12 @@ def cluster(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     import ray
 
-    options = {"num_cpus": 1, "num_gpus": 0, "include_dashboard": False, "object_store_memory": 2**28}
+    options = {
+        "num_cpus": 1,
+        "num_gpus": getattr(request, "param", 0),
+        "include_dashboard": False,
+        "object_store_memory": 2**28,
+    }
     with ray.init("local", _node_ip_address="127.0.0.1", log_to_driver=False, **options) as started:
         yield started.address_info["gcs_address"]
 
@@ -65,3 +70,15 @@ def test_a_cluster_that_loses_a_worker_gives_the_one_process_catalog(cluster, mo
     assert ingest(model_folder, spread.path, ray=cluster, **SETTINGS) == runs
     with pytest.raises(NeuroncatError, match=r"3 of 3 runs failed.*has no config\.json"):
         ingest(tmp_path, spread.path, ray=cluster, **SETTINGS)
+
+
+@pytest.mark.parametrize("cluster", [1], indirect=True)
+def test_each_run_on_a_gpu_gets_a_new_process(cluster, tmp_path, monkeypatch):
+    def note_the_process(*_, **__):
+        (tmp_path / f"{os.getpid()}.pid").touch()
+        raise NeuroncatError("no model")
+
+    monkeypatch.setattr("neuroncat.ingest.run.pipeline.find_model", note_the_process)
+    with pytest.raises(NeuroncatError, match=r"2 of 2 runs failed.*no model"):
+        ingest("any", tmp_path / "c.duckdb", ops="add,sub", ray=cluster, progress=QUIET)
+    assert len(list(tmp_path.glob("*.pid"))) == 2
