@@ -138,11 +138,12 @@ def placement(
         free = free_bytes(on)
         return max(0, min(int(WEIGHTS_SHARE * free), free - reserved * (on == device)))
 
-    gpus = range(0 if device == CPU else torch.accelerator.device_count())
-    rooms = max_memory or {**{gpu: room(torch.device(device.type, gpu)) for gpu in gpus}, "cpu": room(CPU)}
+    # Asking a GPU for its free memory takes some of it, so ask only if the user has not said what to use.
+    gpus = range(0 if device == CPU or max_memory else torch.accelerator.device_count())
+    rooms = {**{gpu: room(torch.device(device.type, gpu)) for gpu in gpus}, "cpu": room(CPU)}
     return {
         "device_map": "auto",
-        "max_memory": dict(rooms),
+        "max_memory": dict(max_memory) if max_memory else rooms,
         "offload_folder": str(offloading.scratch_folder()),
     }
 

@@ -19,12 +19,12 @@ from accelerate.utils import align_module_device, find_tied_parameters, has_offl
 from torch import Tensor, nn
 
 
-def offloaded_weights(model: nn.Module) -> list[tuple[nn.Module, str]]:
+def _offloaded_weights(model: nn.Module) -> list[tuple[Any, str]]:
     """Each as the module that loads it, and its name there."""
     return [
         (module, name)
         for module in filter(has_offloaded_params, model.modules())
-        for name, _ in module.named_parameters(recurse=module._hf_hook.place_submodules)  # type: ignore[union-attr]
+        for name, _ in module.named_parameters(recurse=module._hf_hook.place_submodules)
     ]
 
 
@@ -34,15 +34,14 @@ def reloading_in_backward(model: nn.Module) -> Iterator[None]:
 
     Autograd would otherwise save every copy that accelerate makes, and so gather the whole model on the device.
     """
-    weights = offloaded_weights(model) if torch.is_grad_enabled() else []
+    weights = _offloaded_weights(model) if torch.is_grad_enabled() else []
 
     def save(tensor: Tensor) -> Callable[[], Tensor]:
-        whole = (
-            tensor if tensor._base is None else tensor._base
-        )  # a linear layer saves its weight's transpose
+        # A linear layer saves a view of its weight: the transpose.
+        whole = tensor if tensor._base is None else tensor._base
         for module, name in weights if isinstance(whole, nn.Parameter) else ():
             if module.get_parameter(name) is whole:
-                offset = tensor.storage_offset() - whole.storage_offset()
+                offset = int(tensor.storage_offset() - whole.storage_offset())
                 return partial(_reload, module, name, tensor.shape, tensor.stride(), offset)
         return tensor.detach().detach  # with its history, a saved output would keep its own graph alive
 
@@ -66,7 +65,7 @@ def editable(model: Any) -> Iterator[None]:
     Those on the disk become tensors mapped to scratch files, which take memory only while there is some to spare.
     PEFT's own way with an offloaded model moves its parts about, and copies it into the current folder.
     """
-    stored = [(module, name, module._hf_hook.weights_map) for module, name in offloaded_weights(model)]  # type: ignore[union-attr]
+    stored = [(module, name, module._hf_hook.weights_map) for module, name in _offloaded_weights(model)]
     if not stored:
         yield
         return
