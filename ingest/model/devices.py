@@ -140,10 +140,10 @@ def placement(
 
     # Asking a GPU for its free memory takes some of it, so ask only if the user has not said what to use.
     gpus = range(0 if device == CPU or max_memory else torch.accelerator.device_count())
-    rooms = {**{gpu: room(torch.device(device.type, gpu)) for gpu in gpus}, "cpu": room(CPU)}
+    rooms: dict[int | str, int] = {gpu: room(torch.device(device.type, gpu)) for gpu in gpus}
     return {
         "device_map": "auto",
-        "max_memory": dict(max_memory) if max_memory else rooms,
+        "max_memory": dict(max_memory) if max_memory else rooms | {"cpu": room(CPU)},
         "offload_folder": str(offloading.scratch_folder()),
     }
 
