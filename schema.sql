@@ -102,6 +102,7 @@ CREATE TABLE stored_neurons (
     direct_logit FLOAT,                 -- mean direct contribution to the right token's logit
     effect FLOAT NOT NULL,              -- mean |gradient * (activation - mean)| on a sample of fitting prompts
     rank INTEGER NOT NULL,              -- 1 has the largest effect in its run, place and layer
+    contribution FLOAT,                 -- of its labels together, without an echo
     explained FLOAT,                    -- held-out variance that its labels explain together; NULL: none but an echo
     forced_token_explained FLOAT,       -- held-out variance that the answer tokens already written explain
     is_top BOOLEAN NOT NULL,            -- the ingest kept its grid, and tried every family on it
@@ -127,6 +128,9 @@ CREATE TABLE stored_labels (
     beyond_forced_token FLOAT NOT NULL, -- held-out variance that it adds to the tokens already written
     is_echo BOOLEAN NOT NULL,           -- the answer tokens already written account for the label
     active_inside BOOLEAN NOT NULL,     -- the neuron is further from zero where the heuristic holds than elsewhere
+    contribution FLOAT,                 -- the lead that it carries: mean of gradient * coefficient * (mask - its mean)
+    held_out_contribution FLOAT,        -- the same on held-out prompts
+    sampled INTEGER,                    -- fitting prompts with a gradient on the rule's rarer side; with 0, no contribution
     baseline FLOAT NOT NULL,            -- the labels predict: baseline + the coefficients of those that hold
     coefficient FLOAT NOT NULL,
     overlap FLOAT,                      -- share of the k most extreme prompts among its k; needs a grid
@@ -158,6 +162,44 @@ CREATE TABLE stored_terms (
     residues INTEGER[],
     pattern VARCHAR,                    -- the last digits; _ is any digit
     among BIGINT[]
+);
+
+-- Each of a place's leading heuristics that is nearly equal to one with a larger contribution.
+CREATE TABLE heuristic_leaders (
+    run VARCHAR NOT NULL,
+    place INTEGER NOT NULL,
+    heuristic VARCHAR NOT NULL,
+    leader VARCHAR NOT NULL
+);
+
+-- The fall in the lead when a leader's labels are taken out of their neurons. Read through `heuristic_contributions`.
+CREATE TABLE stored_measurements (
+    run VARCHAR NOT NULL,
+    place INTEGER NOT NULL,
+    heuristic VARCHAR NOT NULL,
+    measured FLOAT NOT NULL,            -- on held-out prompts; low and high bound a 95% interval
+    low FLOAT,
+    high FLOAT,
+    control FLOAT NOT NULL,             -- the same neurons moved as far, but by another prompt's labels
+    control_low FLOAT,
+    control_high FLOAT
+);
+
+-- The fitting prompts on which gradients were taken, and the top neurons' gradients. Read through `neuron_gradients`.
+CREATE TABLE stored_samples (
+    run VARCHAR NOT NULL,
+    place INTEGER NOT NULL,
+    position INTEGER NOT NULL,          -- from 0, in `stored_gradients.gradients`
+    a BIGINT NOT NULL,
+    b BIGINT NOT NULL
+);
+
+CREATE TABLE stored_gradients (
+    run VARCHAR NOT NULL,
+    place INTEGER NOT NULL,
+    layer INTEGER NOT NULL,
+    neuron INTEGER NOT NULL,
+    gradients FLOAT[] NOT NULL
 );
 
 -- Attribution of each attention head, as means over a sample of fitting prompts.
@@ -290,7 +332,8 @@ CREATE TABLE ablation_neurons (
     place INTEGER NOT NULL,
     layer INTEGER NOT NULL,
     neuron INTEGER NOT NULL,
-    effect FLOAT NOT NULL
+    effect FLOAT NOT NULL,
+    value FLOAT NOT NULL                -- what the neuron was set to
 );
 
 -- One row for each prompt, arm and size.
@@ -321,6 +364,22 @@ CREATE TABLE steering_results (
     said VARCHAR NOT NULL,              -- the answer, with the model's tokens at the bag's places
     followed_before BOOLEAN NOT NULL,
     followed BOOLEAN NOT NULL
+);
+
+-- Accuracy with every neuron set to what some labels predict, or else to its mean.
+CREATE TABLE replay_results (
+    experiment VARCHAR NOT NULL,
+    bag VARCHAR,                        -- NULL: the whole run's labels
+    run VARCHAR NOT NULL,
+    turn INTEGER NOT NULL,
+    place INTEGER,                      -- NULL: the whole answer, which is right if each of its places is
+    arm VARCHAR NOT NULL,               -- intact, means, labels, operand_labels or other_prompt
+    labels INTEGER,                     -- only so many, of the largest contribution; NULL: all of the arm's
+    prompts INTEGER NOT NULL,
+    accuracy DOUBLE NOT NULL,           -- the right token beats every other answer token
+    low DOUBLE NOT NULL,
+    high DOUBLE NOT NULL,
+    created TIMESTAMP NOT NULL
 );
 
 -- One `neuroncat study`, on a run or on a pairs file. Its rows are in the three tables below.
@@ -420,8 +479,30 @@ SELECT
     run, model, operator, place, layer, neuron, heuristic, family, variable, polarity, explained, overlap,
     turn = 1 AND NOT is_echo AS is_primary, effect, rank, description, turn, added, beyond_forced_token, baseline,
     coefficient, direct_score, direct_score >= 0.5 AS is_direct, is_echo, is_top, active_inside,
-    if(active_inside, heuristic, 'NOT (' || heuristic || ')') AS active_when
+    if(active_inside, heuristic, 'NOT (' || heuristic || ')') AS active_when,
+    contribution, held_out_contribution, sampled
 FROM stored_labels JOIN heuristics USING (run, heuristic) JOIN runs USING (run);
+
+-- What the model uses: contributions summed over all labels of a heuristic and of those nearly equal to it.
+CREATE VIEW heuristic_contributions AS
+SELECT run, place, heuristic, description, family, variable, rules, labels, contribution, held_out_contribution,
+    measured, low, high, control, control_low, control_high
+FROM (
+    SELECT run, place, coalesce(leader, label.heuristic) AS heuristic, count(DISTINCT label.heuristic) AS rules,
+        count(*) AS labels, sum(contribution) AS contribution, sum(held_out_contribution) AS held_out_contribution
+    FROM stored_labels AS label LEFT JOIN heuristic_leaders USING (run, place, heuristic)
+    WHERE NOT is_echo GROUP BY 1, 2, 3
+) JOIN heuristics USING (run, heuristic) LEFT JOIN stored_measurements USING (run, place, heuristic);
+
+CREATE VIEW family_contributions AS
+SELECT run, place, family, count(DISTINCT heuristic) AS rules, count(*) AS labels,
+    sum(contribution) AS contribution, sum(held_out_contribution) AS held_out_contribution
+FROM neuron_labels WHERE NOT is_echo GROUP BY ALL;
+
+-- The gradient of the lead at each top neuron, on a sample of fitting prompts.
+CREATE VIEW neuron_gradients AS
+SELECT run, place, layer, neuron, a, b, gradients[position + 1] AS gradient
+FROM stored_gradients JOIN stored_samples USING (run, place);
 
 CREATE VIEW heuristic_terms AS SELECT DISTINCT * EXCLUDE (run) FROM stored_terms;
 

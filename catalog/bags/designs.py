@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal
 
 import numpy as np
 
 from neuroncat.catalog.bags import Bag, Neuron, applied_run, matches
+from neuroncat.catalog.bags.random_control import same_layers
 from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed
 from neuroncat.catalog.intervals import wilson
 from neuroncat.catalog.store.reader import Catalog, RunName
@@ -81,9 +83,11 @@ def design(
         effect, mean = (catalog.neuron_values(run, column) for column in ("effect", "mean_activation"))
         members = list(bag.neurons)[: sizes[-1]]
         others = _otherwise_labelled(catalog, bag, run, problems, matching)
+    drawn = same_layers(members, bag.neurons, run.neurons_per_layer, random)
     arms = {
         "bag": members,
-        "random": _random(bag, members, run, random),
+        # The list ends where a layer has no more neurons outside the bag.
+        "random": list(takewhile(lambda neuron: neuron not in bag.neurons, drawn)),
         "like_effect": _like_effect(members, effect, others),
     }
     return Design(
@@ -168,23 +172,6 @@ def _otherwise_labelled(
     others[tuple(found.values())] = True
     others[tuple(np.array(list(bag.neurons)).T)] = False
     return others
-
-
-def _random(bag: Bag, members: list[Neuron], run: Run, random: np.random.Generator) -> list[Neuron]:
-    """For each member, another neuron of its layer and place. The list ends if a layer has no more."""
-    spare = {
-        at: (index for index in random.permutation(run.neurons_per_layer).tolist())
-        for at in dict.fromkeys(member[:2] for member in members)
-    }
-    drawn = []
-    for place, layer, _ in members:
-        index = next(
-            (index for index in spare[place, layer] if (place, layer, index) not in bag.neurons), None
-        )
-        if index is None:
-            break
-        drawn.append(Neuron(place, layer, index))
-    return drawn
 
 
 def _like_effect(members: list[Neuron], effect: np.ndarray, allowed: np.ndarray) -> list[Neuron]:

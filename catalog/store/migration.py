@@ -26,13 +26,17 @@ FILLED = {
         " rank <= (SELECT top FROM runs WHERE runs.run = old.run),"
         " (run, place, layer, neuron) IN (SELECT run, place, layer, neuron FROM similar_neurons))"
     },
+    "ablation_neurons": {"value": "if(mode = 'mean', mean_activation, 0)"},
     "stored_labels": {
         "is_top": "overlap IS NOT NULL",
         "is_echo": "marks.is_echo",
         "active_inside": "marks.active_inside",
     },
 }
-JOINED = {"stored_labels": "JOIN label_marks AS marks ON marks.label = old.rowid"}
+JOINED = {
+    "stored_labels": "JOIN label_marks AS marks ON marks.label = old.rowid",
+    "ablation_neurons": "JOIN ablations USING (experiment, run) JOIN stored_neurons USING (run, place, layer, neuron)",
+}
 _marks: dict[Hashable, Any] = {}  # of the file that was opened last: they take a second to work out
 
 

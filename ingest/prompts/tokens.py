@@ -72,6 +72,13 @@ class Prompts:
         """For work that reads no accuracy, and so need not feed the last answer token."""
         return replace(self, stops=np.zeros_like(self.stops))
 
+    def cut_after(self, place: int) -> Self:
+        """Each answer up to this place, which it must have. That becomes its place 0, and the only one that is read."""
+        lengths = self.lengths - place
+        tokens = np.where(self.depth < lengths[:, None], self.tokens, PAD)
+        cut = replace(self, tokens=tokens, lengths=lengths, answer_lengths=np.ones_like(lengths))
+        return replace(cut, run_answer_tokens=self.answer_tokens()).without_stop()
+
     @property
     def problems(self) -> Problems:
         assert self.origin, "plain text has no operands"

@@ -6,15 +6,18 @@ In the tables made here, `heuristic` holds indices into the rulebook; `tables.py
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
+from neuroncat.catalog.heuristics import Heuristic
 from neuroncat.catalog.heuristics.families import PLAIN_VARIABLES
 from neuroncat.catalog.heuristics.labels import active_inside
 from neuroncat.ingest.arrow import table
+from neuroncat.ingest.interventions.swings import LabelList
 from neuroncat.ingest.labels import control
 from neuroncat.ingest.labels.echoes import Written
 from neuroncat.ingest.labels.fitting import Fitter, Labels, place_groups
@@ -72,16 +75,28 @@ class PlaceLabeller:
         self.record.grids = self.record.grids[:, self.is_top]  # the control's are no longer needed
         return self.record.grids
 
-    def tables(
-        self, by_neuron: dict[str, Tensor], outputs: Outputs, advance: Advance
-    ) -> Iterator[tuple[str, pa.Table]]:
-        """`by_neuron` holds the columns of `stored_neurons` that labelling does not make, [layers, neurons]."""
-        labels, statistics = self._every_neuron(advance)
+    def fit(self, advance: Advance) -> tuple[LabelList, np.ndarray, list[Heuristic]]:
+        """Every label, in the order of `tables`; which of them are echoes; and the rules that they use."""
+        self.labels, self.statistics = self._every_neuron(advance)
         self.record.sums.clear()
+        self.top_sums = self.fine.groups.sums(self.grids)
+        self.top_labels = self.fine.fit(self.top_sums, self.resolution)
+        self.labels.overwrite(self.top.flatten().nonzero()[:, 0], self.top_labels)
+        at = (self.labels.rule >= 0).nonzero(as_tuple=True)
+        used, rule = self.labels.rule[at].unique(return_inverse=True)
+        found = LabelList(*(column.cpu().numpy() for column in (at[0], rule, self.labels.coefficient[at])))
+        return (
+            found,
+            self.labels.is_echo[at].cpu().numpy(),
+            [self.book.rules[index].heuristic for index in used.tolist()],
+        )
+
+    def tables(
+        self, by_neuron: dict[str, Any], by_label: dict[str, np.ndarray], outputs: Outputs
+    ) -> Iterator[tuple[str, pa.Table]]:
+        """The two dicts hold the columns of `stored_neurons` and `stored_labels` that labelling does not make."""
+        labels, statistics, finer, sums = self.labels, self.statistics, self.top_labels, self.top_sums
         top = self.top.flatten().nonzero()[:, 0]
-        sums = self.fine.groups.sums(self.grids)
-        finer = self.fine.fit(sums, self.resolution)
-        labels.overwrite(top, finer)
         # A weight belongs to the token being predicted, so it cannot echo the ones before.
         weights, plain = self._weight_sums(outputs), Written(self.fine.groups, ignored=True)
         extra = torch.full((2, *labels.rule.shape), torch.nan, device=top.device)
@@ -108,6 +123,7 @@ class PlaceLabeller:
             "stored_labels",
             table(
                 **self._addresses(neuron),
+                **by_label,
                 heuristic=labels.rule[at],
                 polarity=labels.polarity[at],
                 explained=labels.alone[at],
@@ -138,7 +154,6 @@ class PlaceLabeller:
                 "swapped_labels",
                 self._primaries(top, swapped.fit(flipped, self.resolution, primary_only=True)),
             )
-        advance(len(self.top))
 
     def _control_neurons(self) -> Tensor:
         """The neurons drawn at random, which are often sparse, and as many top ones."""

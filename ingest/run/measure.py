@@ -1,7 +1,8 @@
-"""One run, from a loaded model to its tables: rank, sweep, read outputs, label."""
+"""One run, from a loaded model to its tables: rank, sweep, read outputs, label, weigh the labels."""
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,7 @@ from neuroncat.ingest.model.devices import return_freed_memory
 from neuroncat.ingest.progress import Progress
 from neuroncat.ingest.prompts.tokens import Prompts
 from neuroncat.ingest.run import tables
+from neuroncat.ingest.run.contributions import PlaceContributions
 from neuroncat.ingest.run.labelling import PlaceLabeller, groups_at
 from neuroncat.ingest.run.outputs import Outputs, weighted_tokens
 from neuroncat.ingest.run.ranking import attribute
@@ -48,20 +50,36 @@ def measure(runner: Runner, prompts: Prompts, held_out: np.ndarray, job: Job, pr
     weighted = weighted_tokens(swept.answers.answer_tokens, swept.answers.predicted[:, :-1])
     outputs = Outputs.of(runner, top.any(0), weighted, progress)
     parts: dict[str, list[pa.Table]] = defaultdict(list)
+    rankings: dict[str, list[pa.Table]] = defaultdict(list)  # these name their heuristics in text already
     summaries = []
-    with progress.step("Fitting labels", 2 * network.layers * len(places)) as advance:
+    with progress.step("Fitting labels", 3 * network.layers * len(places)) as advance:
         for place in places:
             return_freed_memory()
             record = swept.records.pop(place)
-            by_neuron = {
+            by_neuron: dict[str, Any] = {
                 "direct_logit": record.direct_logit(runner),
                 "effect": attribution.effect[0, place],
                 "held_out_effect": attribution.effect[1, place],
                 "rank": rank[place].int(),
             }
             labeller = PlaceLabeller(book, prompts, held_out, place, record, top[place], job.seed)
-            for name, rows in labeller.tables(by_neuron, outputs, advance):
+            labels, is_echo, rules = labeller.fit(advance)
+            by_label = {}
+            if len(labels):
+                carried = PlaceContributions(
+                    runner, prompts, held_out, place, attribution.gradients, labels, is_echo, rules, job.seed
+                )
+                by_label, by_neuron["contribution"] = carried.by_label(), carried.by_neuron()
+                for name, rows in carried.tables().items():
+                    rankings[name].append(rows)
+            advance(network.layers)
+            for name, rows in labeller.tables(by_neuron, by_label, outputs):
                 parts[name].append(rows)
+            for name, rows in tables.gradient_tables(
+                attribution.gradients[0], prompts, top[place], place
+            ).items():
+                parts[name].append(rows)
+            advance(network.layers)
             encoded = Encoded.of(labeller.grids)
             parts["grids"].append(tables.grid_table(encoded, top[place], prompts, place, job.lo, job.hi))
             parts["similar_neurons"].append(tables.similar_table(encoded, top[place], place, job.seed))
@@ -77,7 +95,8 @@ def measure(runner: Runner, prompts: Prompts, held_out: np.ndarray, job: Job, pr
             )
 
     correct = swept.answers.correct(network.tokenizer)
-    found = tables.name_heuristics(book, {name: pa.concat_tables(rows) for name, rows in parts.items()}) | {
+    found = tables.name_heuristics(book, _joined(parts)) | {
+        **_joined(rankings),
         "places": pa.Table.from_pylist(summaries),
         "prompts": tables.prompt_table(swept.answers, correct, held_out),
         "tokens": tables.token_table(network, swept, weighted),
@@ -85,6 +104,11 @@ def measure(runner: Runner, prompts: Prompts, held_out: np.ndarray, job: Job, pr
         "neuron_outputs": outputs.rows,
     }
     return Measured(found, float(correct.mean()), pa.compute.max(found["places"]["false_label_rate"]).as_py())
+
+
+def _joined(parts: dict[str, list[pa.Table]]) -> dict[str, pa.Table]:
+    """A place without labels lacks the columns of their contributions."""
+    return {name: pa.concat_tables(rows, promote_options="permissive") for name, rows in parts.items()}
 
 
 def place_records(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from neuroncat.catalog.store.grids import cell_index
 from neuroncat.ingest.arrow import blobs, ragged, table
+from neuroncat.ingest.interventions.gradients import LeadGradients
 from neuroncat.ingest.labels.rules import Rulebook
 from neuroncat.ingest.model.network import Network
 from neuroncat.ingest.prompts.scoring import Answers
@@ -102,6 +103,21 @@ def grid_table(encoded: Encoded, top: Tensor, prompts: Prompts, place: int, lo: 
         step=encoded.step,
         cells=blobs(square.cpu().numpy()),
     )
+
+
+def gradient_tables(sample: LeadGradients, prompts: Prompts, top: Tensor, place: int) -> dict[str, pa.Table]:
+    reads = slice(*np.searchsorted(sample.place, [place, place + 1]))
+    problems, values = (
+        prompts.problems.take(sample.prompt[reads]),
+        sample.values[reads][:, top].T.float().cpu().numpy(),
+    )
+    layer, neuron = top.nonzero().T
+    return {
+        "stored_samples": table(place=place, position=np.arange(len(problems)), a=problems.a, b=problems.b),
+        "stored_gradients": table(
+            place=place, layer=layer, neuron=neuron, gradients=ragged(values, np.ones(values.shape, bool))
+        ),
+    }
 
 
 def similar_table(encoded: Encoded, top: Tensor, place: int, seed: int) -> pa.Table:
