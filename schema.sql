@@ -22,7 +22,7 @@ CREATE TABLE runs (
     false_label_rate DOUBLE,            -- the worst of `places`; NULL if no place could be labelled
     origin VARCHAR NOT NULL,            -- hub, folder or memory
     commit VARCHAR,                     -- the hub commit that was loaded
-    adapter VARCHAR,                    -- LoRA adapter, merged into the weights
+    adapter VARCHAR,                    -- LoRA adapter: hub name or folder
     weights VARCHAR NOT NULL,           -- the commit, or a fingerprint of the weights
     dtype VARCHAR NOT NULL,
     device VARCHAR NOT NULL,
@@ -316,7 +316,7 @@ CREATE TABLE ablations (
     experiment VARCHAR NOT NULL,
     bag VARCHAR NOT NULL,
     run VARCHAR NOT NULL,               -- whose model, prompts and means were used; need not be the bag's own
-    mode VARCHAR NOT NULL,              -- mean or zero
+    mode VARCHAR NOT NULL,              -- mean, zero, clamp or scale
     matching VARCHAR NOT NULL,          -- which prompts count as matching, in words
     seed INTEGER NOT NULL,
     created TIMESTAMP NOT NULL
@@ -333,7 +333,7 @@ CREATE TABLE ablation_neurons (
     layer INTEGER NOT NULL,
     neuron INTEGER NOT NULL,
     effect FLOAT NOT NULL,
-    value FLOAT NOT NULL                -- what the neuron was set to
+    value FLOAT NOT NULL                -- what the neuron was set to; under `scale`, multiplied by
 );
 
 -- One row for each prompt, arm and size.
@@ -358,6 +358,8 @@ CREATE TABLE steering_results (
     bag VARCHAR NOT NULL,
     run VARCHAR NOT NULL,
     variable VARCHAR NOT NULL,          -- such as 'result % 10'; only ever shown
+    mode VARCHAR NOT NULL,              -- clamp or shift
+    scale DOUBLE NOT NULL,
     chosen BIGINT NOT NULL,
     a BIGINT NOT NULL,
     b BIGINT NOT NULL,
@@ -394,7 +396,8 @@ CREATE TABLE studies (
     pairs_hash VARCHAR,                 -- of its cells, so saving it in another way changes nothing
     settings VARCHAR NOT NULL,          -- the options that the study reads, as JSON
     notes VARCHAR[] NOT NULL,           -- what to know before quoting it; only ever shown
-    created TIMESTAMP NOT NULL
+    created TIMESTAMP NOT NULL,
+    method INTEGER NOT NULL             -- as in `runs`
 );
 
 -- Each figure of a study, beside its control. A study leaves NULL the columns that it does not vary.
@@ -407,6 +410,7 @@ CREATE TABLE study_results (
     cases VARCHAR,                      -- which of the prompts: carry, matching, wrong, ...
     place INTEGER,
     layer INTEGER,
+    neuron INTEGER,
     size INTEGER,                       -- how many heads or neurons
     prompts INTEGER NOT NULL,
     intact DOUBLE,                      -- the measure with no intervention

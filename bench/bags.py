@@ -24,22 +24,26 @@ def main(db: Path = Path("neuroncat.duckdb"), limit: int = compose.DEFAULT_LIMIT
         for digit, bag in enumerate(bags):
             plan = designs.design(catalog, bag, sample=sample, seed=digit)
             other = bags[(digit + 1 + 3 * digit % 9) % 10]  # near and far digits in turn
-            sets = [np.array(neurons) for neurons in (*plan.arms.values(), list(other.neurons))]
-            with subject.running() as runner:
-                prompts = subject.prompts(plan.problems.take(plan.matches))
-                accuracy.append(knock_out(runner, prompts, sets, plan.mean)[0].mean(1))
+            sets = [*plan.arms.values(), list(other.neurons)]
+            correct = knock_out(subject, plan, sets)[0]
+            accuracy.append([correct[:, side].mean(1) for side in (plan.matches, ~plan.matches)])
         arms = ("intact", *designs.ARMS, "another digit's bag")
         print(
-            f"Accuracy on the bag's digit without {limit} neurons, over ten digits and {10 * sample} prompts:"
+            f"Accuracy without a digit's {limit} neurons, over ten digits and {10 * sample} prompts of each kind:"
         )
-        print(Rows([dict(zip(arms, np.mean(accuracy, axis=0).tolist(), strict=True))]).to_table())
+        rows = zip(("its digit", "other digits"), np.mean(accuracy, axis=0).tolist(), strict=True)
+        print(Rows({"prompts": name, **dict(zip(arms, row, strict=True))} for name, row in rows).to_table())
 
-        units = save_bag(catalog, "units", compose.where(catalog, "place = 0", limit=200), overwrite=True)
-        steered = steer(catalog, units, range(10), sample=sample, subject=subject)
-        print(
-            f"Steering {len(units)} neurons: followed on {np.mean([row['followed'] for row in steered]):.1%}"
-        )
-        print(steered.to_table())
+        for size in (50, 200):
+            units = save_bag(
+                catalog, "units", compose.where(catalog, "place = 0", limit=size), overwrite=True
+            )
+            for mode in ("clamp", "shift"):
+                steered = steer(catalog, units, range(10), mode=mode, sample=sample // 2, subject=subject)
+                followed = [row["followed"] for row in steered]
+                print(
+                    f"Steering {size} neurons by {mode}: {np.mean(followed):.1%}, at worst {min(followed):.0%}"
+                )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from neuroncat.catalog.store.runs import DEMO_MODEL
 from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest import ingest
-from neuroncat.ingest.interventions.ablation import knock_out
+from neuroncat.ingest.interventions.edits import knockout, treat
 from neuroncat.ingest.labels.rules import Rulebook
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.loading import find_model
@@ -75,8 +75,11 @@ def main(case: Literal["demo", "llama-8b", "toy"]) -> None:
     bags = random.integers(0, (1, network.layers, network.width), (BAGS, 50, 3))
     with network.borrowed():
         runner.check_packing(prompts.sequences())
-        knock_out(runner, few, bags[:1], None)  # warm up
-        swept, ablated = our_sweep(runner, prompts), timed(lambda: knock_out(runner, few, bags, None))
+        treat(runner, few, [knockout(few, bags[0], None)])  # warm up
+        swept, ablated = (
+            our_sweep(runner, prompts),
+            timed(lambda: treat(runner, few, (knockout(few, bag, None) for bag in bags))),
+        )
     ingested = {}
     for ops in () if demo else ("add", "add,sub,mul,div"):
         with tempfile.TemporaryDirectory() as folder:

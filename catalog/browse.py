@@ -7,7 +7,7 @@ from itertools import compress
 from typing import Any
 
 from sqlalchemy import ColumnElement, Select, and_, column, func, literal, or_, select, table, true, tuple_
-from sqlalchemy.types import NullType
+from sqlalchemy.types import Integer, String
 
 from neuroncat.catalog import compose
 from neuroncat.catalog.bags import Bag, Neuron, recipe_of
@@ -20,15 +20,16 @@ from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.tasks.arithmetic import Problems, parse_problem
 
-LAYER, NEURON, HEURISTIC = (column(name, NullType()) for name in ("layer", "neuron", "heuristic"))
+LAYER, NEURON, HEURISTIC = column("layer", Integer), column("neuron", Integer), column("heuristic", String)
 Condition = ColumnElement[bool]
 # Each order's key, largest first.
-ORDERS: dict[str, ColumnElement[Any]] = {
-    "effect": column("effect"),
-    "strength": column("strength"),
-    "explained": column("explained"),
-    "direct logit": column("direct_logit"),
-    "position": -column("layer"),
+ORDERS = {
+    "contribution": "contribution",
+    "effect": "effect",
+    "strength": "strength",
+    "explained": "explained",
+    "direct logit": "direct_logit",
+    "position": "-layer",
 }
 
 
@@ -124,9 +125,12 @@ class Filter:
 
 
 def find_neurons(
-    catalog: Catalog, wanted: Filter, order: str = "effect", limit: int = 24, offset: int = 0
+    catalog: Catalog, wanted: Filter, order: str = "contribution", limit: int = 24, offset: int = 0
 ) -> tuple[Rows, int]:
-    """A page of the matching neurons, each with its first matching label, and how many match in all."""
+    """A page of the matching neurons, each with its first matching label, and how many match in all.
+
+    A neuron's contribution is that of its matching labels.
+    """
     if order not in ORDERS:
         raise NeuroncatError(f"unknown order {order!r}: choose from {', '.join(ORDERS)}")
     turn = column("turn")
@@ -134,21 +138,25 @@ def find_neurons(
         "stored_neurons", LAYER, NEURON, *map(column, ("effect", "explained", "direct_logit"))
     )
     first = func.min(turn).label("turn"), func.arg_min(column("explained"), turn).label("strength")
-    hits = wanted.labels(LAYER, NEURON, *first).group_by(LAYER, NEURON)
+    carried = func.sum(column("contribution")).label("contribution")
+    hits = wanted.labels(LAYER, NEURON, carried, *first).group_by(LAYER, NEURON)
     join = "JOIN" if wanted.asks_for_labels else "LEFT JOIN"
-    by_key = "key DESC NULLS LAST, effect DESC, layer, neuron"
+    by_key = "key DESC NULLS LAST, turn IS NULL, effect DESC, layer, neuron"
     with catalog.session():
         page = catalog.sql(
-            f"WITH found AS MATERIALIZED (SELECT layer, neuron, turn, effect, {as_text(ORDERS[order])} AS key"
+            f"WITH found AS MATERIALIZED (SELECT layer, neuron, turn, effect, contribution, {ORDERS[order]} AS key"
             f" FROM ({as_text(neurons.where(*wanted.on_neurons))}) {join} ({as_text(hits)}) USING (layer, neuron))"
-            " SELECT total, layer, neuron, turn FROM (SELECT count(*) AS total FROM found) LEFT JOIN"
+            " SELECT total, layer, neuron, turn, contribution FROM (SELECT count(*) AS total FROM found) LEFT JOIN"
             f" (FROM found ORDER BY {by_key} LIMIT $limit OFFSET $offset) ON true ORDER BY {by_key}",
             limit=limit,
             offset=offset,
         )
         found = [row for row in page if row["layer"] is not None]
         members = [Neuron(wanted.place, row["layer"], row["neuron"]) for row in found]
-        return describe(catalog, wanted.run, members, [row["turn"] or 1 for row in found]), page[0]["total"]
+        rows = describe(catalog, wanted.run, members, [row["turn"] or 1 for row in found])
+    for row, hit in zip(rows, found, strict=True):
+        row["contribution"] = hit["contribution"]
+    return rows, page[0]["total"]
 
 
 def describe(
@@ -163,8 +171,8 @@ def describe(
             WHERE run = $run AND list_contains($neurons::INT[], neuron)
         )
         SELECT place, layer, neuron, polarity, description, heuristic, family, labels.explained AS strength,
-            own.explained, own.effect, own.rank, direct_logit, has_grid, is_echo
-        FROM wanted JOIN (FROM stored_neurons WHERE run = $run AND list_contains($neurons::INT[], neuron)) AS own
+            stored.explained, stored.contribution, stored.effect, stored.rank, direct_logit, has_grid, is_echo
+        FROM wanted JOIN (FROM stored_neurons WHERE run = $run AND list_contains($neurons::INT[], neuron)) AS stored
         USING (place, layer, neuron)
         LEFT JOIN labels USING (place, layer, neuron, turn)
         LEFT JOIN (FROM heuristics WHERE run = $run) USING (heuristic) ORDER BY position
@@ -199,7 +207,7 @@ def grids_of(catalog: Catalog, run: Run, neurons: Sequence[Neuron]) -> dict[Neur
 
 
 def bag_of(catalog: Catalog, wanted: Filter, limit: int) -> Bag:
-    """The matching neurons with the largest effects."""
+    """The matching neurons with the largest contributions."""
     check_count(limit, "the limit")
     if wanted.asks_for_labels:
         return compose.where(catalog, wanted.condition, wanted.run, wanted.place, limit)
@@ -222,18 +230,19 @@ def neurons_in(rows: Sequence[Row]) -> list[Neuron]:
 
 
 def find_heuristics(catalog: Catalog, wanted: Filter) -> Rows:
-    """The heuristics of the matching labels, first those that explain the most of neurons that matter."""
+    """The heuristics of the matching labels, first those that carry the most lead."""
     figures = {
         "neurons": func.count(),
         "best": func.max(column("explained")),
-        "importance": func.sum(column("effect").op("*")(column("added"))),
+        "contribution": func.sum(column("contribution")),
     }
     counted = wanted.labels(HEURISTIC, *(value.label(name) for name, value in figures.items())).group_by(
         HEURISTIC
     )
     return catalog.sql(
         f"SELECT description, heuristic, family, variable, prompts, {', '.join(figures)} FROM heuristics"
-        f" JOIN ({as_text(counted)}) USING (heuristic) WHERE run = $run ORDER BY importance DESC, heuristic",
+        f" JOIN ({as_text(counted)}) USING (heuristic) WHERE run = $run"
+        " ORDER BY contribution DESC NULLS LAST, neurons DESC, heuristic",
         run=wanted.run.run,
     )
 
@@ -256,13 +265,13 @@ def _neuron_search(text: str) -> list[Condition]:
 
 def _heuristic_search(text: str) -> Condition:
     """A modulus, a number that a range or a value covers, or else words."""
-    text, variable = " ".join(text.lower().split()), column("variable", NullType())
+    text, variable = " ".join(text.lower().split()), column("variable", String)
     terms = select(HEURISTIC).select_from(table("heuristic_terms"))
     if modulo := re.fullmatch(r"(a|b|result)? ?(?:mod|modulo|%) ?(\d{1,9})", text):
         named = variable == modulo[1] if modulo[1] else true()
         return HEURISTIC.in_(terms.where(column("modulus") == int(modulo[2]), named))
     if re.fullmatch(r"\d{1,18}", text):
-        number, lo, hi = literal(int(text)), column("lo", NullType()), column("hi", NullType())
+        number, lo, hi = literal(int(text)), column("lo", Integer), column("hi", Integer)
         in_range = and_(
             number.between(func.coalesce(lo, number), func.coalesce(hi, number)),
             func.coalesce(lo, hi).is_not(None),

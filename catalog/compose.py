@@ -7,15 +7,16 @@ from itertools import islice
 import numpy as np
 
 from neuroncat.catalog.bags import Bag, Neuron, Pair, recipe_of
-from neuroncat.catalog.errors import NeuroncatError, check_count
+from neuroncat.catalog.errors import NeuroncatError, check_count, option
 from neuroncat.catalog.heuristics.labels import Label
 from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.runs import Run
-from neuroncat.catalog.store.weights import answer_columns, weights_on_answers
+from neuroncat.catalog.store.weights import answer_columns, sampled_gradients, weights_on_answers
 from neuroncat.catalog.tasks.arithmetic import Problems, parse_problem
 
 DEFAULT_LIMIT = 50
+FEWEST_GRADIENTS = 8
 # A condition on labels, given the heuristics that hold on a prompt.
 ACTIVE = "(heuristic IN (SELECT unnest($holding::VARCHAR[]))) = active_inside"
 
@@ -23,7 +24,7 @@ ACTIVE = "(heuristic IN (SELECT unnest($holding::VARCHAR[]))) = active_inside"
 def where(
     catalog: Catalog, condition: str, run: RunName = None, place: int | None = None, limit: int | None = None
 ) -> Bag:
-    """The neurons with a label that meets a SQL condition on `neuron_labels`, largest effect first.
+    """The neurons with a label that meets a SQL condition on `neuron_labels`, largest contribution first.
 
     Echoes count only if the condition names `is_echo`.
     """
@@ -36,7 +37,7 @@ def where(
 def for_prompt(
     catalog: Catalog, text: str, run: RunName = None, place: int | None = None, limit: int | None = None
 ) -> Bag:
-    """The neurons that a label calls active on one prompt, largest effect first."""
+    """The neurons that a label calls active on one prompt, largest contribution first."""
     problem = parse_problem(text)
     run, limit = catalog.run(run, problem.operator.name), DEFAULT_LIMIT if limit is None else limit
     found = catalog.sql(
@@ -58,13 +59,13 @@ def for_prompt(
 def for_prompts(
     catalog: Catalog, condition: str, run: RunName = None, place: int | None = None, limit: int | None = None
 ) -> Bag:
-    """The labelled top neurons whose swing on some prompts most raises those prompts' answers.
+    """The labelled top neurons whose swing on some prompts most raises those prompts' lead.
 
-    A neuron's score is the mean, over the fitting prompts that meet the condition, of
-    (activation - its mean) * (weight on the right token - mean weight on answer tokens) / norm scale.
+    A neuron's score is the mean of gradient * (activation - its mean), over the fitting prompts that meet the
+    condition and have a stored gradient. If too few do, the direct path to the logits stands in, and the recipe says so.
     """
     place, limit = place or 0, DEFAULT_LIMIT if limit is None else limit
-    check_count(limit, "--limit")
+    check_count(limit, option("limit"))
     with catalog.session():
         run = catalog.run(run)
         everything, target = catalog.problems(run)[0], catalog.matching(condition, run)
@@ -76,7 +77,7 @@ def for_prompts(
             raise NeuroncatError(
                 f"every prompt with a place {place} meets {condition!r}, so no neuron swings on them"
             )
-        scores = _swing_scores(catalog, run, place, chosen & ~held_out)
+        scores, total = _swing_scores(catalog, run, place, problems, chosen & ~held_out)
         labelled = _labelled(catalog, run, place, None, "is_top")
         best = list(islice((neuron for neuron in scores if neuron in labelled), limit))
         fits = catalog.fits(run, best)
@@ -89,9 +90,8 @@ def for_prompts(
         neuron: tuple(label.rule.sql for label in [*filter(typical, fit.real)] or fit.real[:1])
         for neuron, fit in zip(best, fits, strict=True)
     }
-    return Bag(
-        run, neurons, recipe_of(f"for {condition}", place, limit), condition, _pairs(everything.take(target))
-    )
+    recipe = recipe_of(f"for {condition}{'' if total else ', by the direct path'}", place, limit)
+    return Bag(run, neurons, recipe, condition, _pairs(everything.take(target)))
 
 
 def of_neurons(
@@ -149,22 +149,32 @@ def parse_neurons(text: str, place: int = 0) -> list[Neuron]:
     return [Neuron(place, int(layer), int(neuron)) for layer, neuron in re.findall(one, text, re.IGNORECASE)]
 
 
-def _swing_scores(catalog: Catalog, run: Run, place: int, chosen: np.ndarray) -> list[Neuron]:
-    """The top neurons whose score is positive, highest first."""
-    query = "SELECT norm_scale FROM predictions WHERE run = $run AND place = $place ORDER BY a, b"
-    scale = catalog.arrays(query, run=run.run, place=place)["norm_scale"]
-    columns, means = answer_columns(catalog, run, place), catalog.neuron_values(run, "fitting_mean", place)
-    scores: dict[Neuron, float] = {}
+def _swing_scores(
+    catalog: Catalog, run: Run, place: int, problems: Problems, chosen: np.ndarray
+) -> tuple[list[Neuron], bool]:
+    """The top neurons whose score is positive, highest first; and whether it counts every path to the logits."""
+    at = {"run": run.run, "place": place}
+    sample = catalog.arrays("FROM stored_samples WHERE run = $run AND place = $place ORDER BY a, b", **at)
+    sampled = problems.among(zip(sample["a"].tolist(), sample["b"].tolist(), strict=True))
+    if total := (chosen & sampled).sum() >= FEWEST_GRADIENTS:
+        positions, chosen = sample["position"][chosen[sampled]], chosen & sampled
+    else:
+        query = "SELECT norm_scale FROM predictions WHERE run = $run AND place = $place ORDER BY a, b"
+        scale, columns = (
+            catalog.arrays(query, **at)["norm_scale"][chosen],
+            answer_columns(catalog, run, place)[chosen],
+        )
+    means, scores = catalog.neuron_values(run, "fitting_mean", place), dict[Neuron, float]()
     for stack in catalog.grid_stacks(place, run, cells=2**25, prompts=chosen):
-        weights = weights_on_answers(catalog, run, stack.layer, stack.neuron)
-        lead = (weights - weights.mean(1, keepdims=True))[:, columns[chosen]]
-        swing = stack.values - means[stack.layer, stack.neuron, None]
-        own = (swing * lead / scale[chosen]).mean(1)
-        scores |= {
-            Neuron(place, int(stack.layer[at]), int(stack.neuron[at])): own[at]
-            for at in np.flatnonzero(own > 0)
-        }
-    return sorted(scores, key=lambda neuron: -scores[neuron])
+        if total:
+            slopes = sampled_gradients(catalog, run, place, stack.layer, stack.neuron)[:, positions]
+        else:
+            weights = weights_on_answers(catalog, run, stack.layer, stack.neuron)
+            slopes = (weights - weights.mean(1, keepdims=True))[:, columns] / scale
+        raised = ((stack.values - means[stack.layer, stack.neuron, None]) * slopes).mean(1)
+        for index in np.flatnonzero(raised > 0):
+            scores[Neuron(place, int(stack.layer[index]), int(stack.neuron[index]))] = raised[index]
+    return sorted(scores, key=lambda neuron: -scores[neuron]), bool(total)
 
 
 def _labelled(
@@ -179,16 +189,21 @@ def _labelled(
     if place is not None:
         catalog.check_place(run, place)
     if limit is not None:
-        check_count(limit, "--limit")
+        check_count(limit, option("limit"))
+    order = "carried DESC NULLS LAST, moved DESC, place, layer, neuron"  # a run of 0.2.0 has only effects
     rows = catalog.sql(
         f"""
         WITH neuron_labels AS (
             FROM main.neuron_labels WHERE run = $run AND place = coalesce($place, place) AND ($echoes OR NOT is_echo)
         ),
-        chosen AS MATERIALIZED (SELECT place, layer, neuron, heuristic, turn, effect FROM neuron_labels WHERE {condition}),
-        kept AS (SELECT DISTINCT effect, place, layer, neuron FROM chosen ORDER BY 1 DESC, 2, 3, 4 LIMIT $limit)
-        SELECT place, layer, neuron, list(heuristic ORDER BY turn) AS heuristics FROM chosen SEMI JOIN kept
-        USING (place, layer, neuron) GROUP BY place, layer, neuron ORDER BY max(effect) DESC, place, layer, neuron
+        chosen AS MATERIALIZED (
+            SELECT place, layer, neuron, heuristic, turn, contribution, effect FROM neuron_labels WHERE {condition}
+        ), kept AS (
+            SELECT place, layer, neuron, sum(contribution) AS carried, effect AS moved FROM chosen GROUP BY ALL
+            ORDER BY {order} LIMIT $limit
+        )
+        SELECT place, layer, neuron, list(heuristic ORDER BY turn) AS heuristics FROM chosen JOIN kept
+        USING (place, layer, neuron) GROUP BY place, layer, neuron, carried, moved ORDER BY {order}
         """,
         run=run.run,
         place=place,

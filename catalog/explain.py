@@ -6,12 +6,13 @@ Much of that raises every answer token alike, so neurons are ranked by their `le
 the token above its rival. The rival is the average answer token or, for a wrong token, the right one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from neuroncat.catalog.errors import NeedsModelError, NeuroncatError, check_count
+from neuroncat.catalog.errors import NeedsModelError, NeuroncatError, check_count, option
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows, printable
 from neuroncat.catalog.store.runs import Run
@@ -62,7 +63,7 @@ class Explanation:
 
     def rows(self, catalog: Catalog, count: int = COUNT) -> Rows:
         """For each token: the parts that raised and lowered it most, then the rest. They add up to its logit."""
-        check_count(count, "--count")
+        check_count(count, option("count"))
         rows = Rows((row for token in self.tokens for row in _token_rows(token, count)), _COLUMNS)
         _add_labels(catalog, self, [row for row in rows if row["part"] == "neuron"])
         return rows
@@ -133,6 +134,16 @@ def explain(catalog: Catalog, text: str, run: RunName = None) -> Explanation:
     else:
         said += "" if prompt[0]["correct"] else tokens[prompt[0]["next_id"]]["token"] + "..."
     return Explanation(run, problem, said.strip(" "), prompt[0]["correct"], explained, live=False)
+
+
+def stored_or_live(
+    catalog: Catalog, text: str, run: RunName, live: bool, from_model: Callable[[], Explanation]
+) -> Explanation:
+    """From the stored grids where they can answer, unless `live`. Only `from_model` may import torch."""
+    if not live:
+        with suppress(NeedsModelError):
+            return explain(catalog, text, run)
+    return from_model()
 
 
 def _stored_token(catalog: Catalog, run: Run, prediction: Row, tokens: dict[int, Row]) -> TokenExplanation:

@@ -39,7 +39,10 @@ def export(
         run = applied_run(catalog, bag, run)
         content = document(catalog, bag, run)
         if experiment:
-            content["experiment"] = _experiment(catalog, bag, run)
+            content["experiment"], values = _experiment(catalog, bag, run)
+            for rows in (content["neurons"], *content["experiment"]["controls"].values()):
+                for row in rows:
+                    row["value"] = values.get((row["place"], row["layer"], row["neuron"]), row["value"])
         elif form in SCRIPTS:
             content["experiment"] = {"mode": "mean", "prompts": _examples(catalog, bag, run), "controls": {}}
         if form in SCRIPTS:
@@ -90,6 +93,7 @@ def _neurons(catalog: Catalog, run: Run, neurons: list[Neuron]) -> list[Row]:
             "hook": f"blocks.{row['layer']}.mlp.hook_post",
             "module": run.neuron_module.replace("{layer}", str(row["layer"])),
             "mean_activation": row["mean_activation"],
+            "value": row["fitting_mean"],
         }
         for row in neuron_rows(catalog, run, neurons)
     ]
@@ -121,15 +125,18 @@ def _known_logits(catalog: Catalog, run: Run) -> list[Row]:
     return _with_positions(catalog.sql(query, run=run.run))
 
 
-def _experiment(catalog: Catalog, bag: Bag, run: Run) -> dict[str, Any]:
+def _experiment(catalog: Catalog, bag: Bag, run: Run) -> tuple[dict[str, Any], dict[Neuron, float]]:
+    """The latest ablation, and the value that it gave each neuron."""
     if not (done := designs.list_ablations(catalog, saved_bag(catalog, bag).name, run.run)):
         raise NeedsModelError(f"bag {bag.name!r} has not been ablated on run {run.run}")
     latest = done[0]["experiment"]
     arms: dict[str, list[Neuron]] = {}
+    values = {}
     for row in catalog.sql(
         "FROM ablation_neurons WHERE experiment = $latest ORDER BY arm DESC, priority", latest=latest
     ):
         arms.setdefault(row["arm"], []).append(Neuron(row["place"], row["layer"], row["neuron"]))
+        values[arms[row["arm"]][-1]] = row["value"]
     prompts = catalog.sql(
         "SELECT DISTINCT a, b, text, token_ids, answer_ids, matches FROM ablation_results JOIN prompts USING (run, a, b)"
         " WHERE experiment = $latest ORDER BY matches DESC, a, b",
@@ -140,7 +147,7 @@ def _experiment(catalog: Catalog, bag: Bag, run: Run) -> dict[str, Any]:
         "expected": list(designs.results(catalog, latest)),
         "controls": {arm: _neurons(catalog, run, neurons) for arm, neurons in arms.items() if arm != "bag"},
         "prompts": _with_positions(prompts),
-    }
+    }, values
 
 
 def _examples(catalog: Catalog, bag: Bag, run: Run) -> list[Row]:

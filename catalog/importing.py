@@ -7,7 +7,7 @@ from typing import Any
 
 from neuroncat.catalog.bags import Bag, Neuron
 from neuroncat.catalog.compose import of_neurons
-from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.export import BAG_VERSION
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.spreadsheets import read_sheet, read_text
@@ -51,7 +51,7 @@ def _from_json(catalog: Catalog, path: Path, content: dict[str, Any], named: Run
         )
     if named is None and (run.weights, run.operator) != (made["weights"], made["operator"]):
         raise NeuroncatError(
-            f"{path} was made from other weights or another operator than run {run.run}: to use it there, pass --run"
+            f"{path} was made from other weights or another operator than run {run.run}: to use it there, pass {option('run')}"
         )
     neurons = {
         Neuron(*(_whole(row[key]) for key in Neuron._fields)): tuple(map(str, row["heuristics"]))

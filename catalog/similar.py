@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from neuroncat.catalog.errors import NeuroncatError, check_count
+from neuroncat.catalog.errors import NeuroncatError, check_count, option
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows
 
@@ -61,9 +61,9 @@ def clusters(
     """
     from scipy.cluster.hierarchy import cut_tree, linkage
 
-    check_count(count, "--count")
+    check_count(count, option("count"))
     if not 0 < below <= 1:
-        raise NeuroncatError(f"--below is a share of variance, above 0 and at most 1, not {below}")
+        raise NeuroncatError(f"{option('below')} is a share of variance, above 0 and at most 1, not {below}")
     run = catalog.run(run)
     catalog.check_place(run, place)
     rows = catalog.sql(

@@ -1,7 +1,8 @@
-"""A run in a few lines: how well the model does, how far to trust the labels, and the neurons that matter."""
+"""A run in a few lines: how well the model does, how far to trust the labels, and what it uses."""
 
 from collections.abc import Iterator
 
+from neuroncat.catalog import usage
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows, printable
 from neuroncat.catalog.store.runs import METHOD, Run
@@ -52,13 +53,16 @@ def warnings(catalog: Catalog, run: Run) -> Iterator[str]:
 
 
 def important_neurons(catalog: Catalog, run: RunName = None, per_place: int = 6) -> Rows:
-    """The labelled neurons with the largest effects at each place, with their primary labels."""
+    """At each place, the neurons whose labels carry the most lead, with their primary labels."""
+    order = "contribution DESC NULLS LAST, effect DESC, layer, neuron"
     return catalog.sql(
-        """
-        SELECT place, layer, neuron, effect, explained, if(polarity > 0, 'high', 'low') AS "is", description AS "when"
-        FROM neuron_labels WHERE run = $run AND is_primary
-        QUALIFY row_number() OVER (PARTITION BY place ORDER BY effect DESC, layer, neuron) <= $count
-        ORDER BY place, effect DESC
+        f"""
+        SELECT place, layer, neuron, contribution, effect, explained,
+            if(polarity > 0, 'high', 'low') AS "is", description AS "when"
+        FROM (SELECT place, layer, neuron, contribution FROM stored_neurons WHERE run = $run)
+        JOIN (SELECT * EXCLUDE (contribution) FROM neuron_labels WHERE run = $run AND is_primary)
+            USING (place, layer, neuron)
+        QUALIFY row_number() OVER (PARTITION BY place ORDER BY {order}) <= $count ORDER BY place, {order}
         """,
         run=catalog.run(run).run,
         count=per_place,
@@ -66,17 +70,30 @@ def important_neurons(catalog: Catalog, run: RunName = None, per_place: int = 6)
 
 
 def summary(catalog: Catalog, run: RunName = None) -> str:
-    run = catalog.run(run)
-    lines = [
-        printable(f"Run {run.run}: {run.model}, {run.operator} on {run.operand_lo}-{run.operand_hi}"),
-        f"Template: {run.template_name or 'your own'}, {run.template!r}",
-        f"Accuracy: {run.accuracy:.1%} of {run.prompts:,} prompts",
-    ]
-    lines += warnings(catalog, run)
-    lines += ["", "Place 0 is the last answer token.", coverage(catalog, run).to_table()]
-    if neurons := important_neurons(catalog, run):
-        return "\n".join([*lines, "The labelled neurons with the largest effects:", neurons.to_table()])
-    return "\n".join(lines if run.false_label_rate is None else [*lines, "No neuron follows a rule.\n"])
+    with catalog.session():
+        run = catalog.run(run)
+        lines = [
+            printable(f"Run {run.run}: {run.model}, {run.operator} on {run.operand_lo}-{run.operand_hi}"),
+            f"Template: {run.template_name or 'your own'}, {run.template!r}",
+            f"Accuracy: {run.accuracy:.1%} of {run.prompts:,} prompts",
+            *warnings(catalog, run),
+            "",
+            "Place 0 is the last answer token. Echoes of the tokens before a place are left out.",
+            coverage(catalog, run).to_table(),
+        ]
+        neurons = important_neurons(catalog, run)
+        for place, name in usage.open_places(catalog, run).items():
+            if run.method > 1 and (used := usage.heuristics(catalog, run, place, count=5)):
+                columns = "contribution", "measured", "control", "labels", "description"
+                lines += [
+                    f"The heuristics that carry {name}, in logits of lead:",
+                    Rows(used, columns).to_table(),
+                ]
+            if leading := [row for row in neurons if row["place"] == place]:
+                lines += [f"The leading neurons for {name}:", Rows(leading, neurons.columns[1:]).to_table()]
+    return "\n".join(
+        lines + ["No neuron follows a rule.\n"] * (run.false_label_rate is not None and not neurons)
+    )
 
 
 def _tokenizer_notes(catalog: Catalog, run: Run) -> Iterator[str]:

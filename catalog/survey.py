@@ -50,8 +50,8 @@ def best_examples(catalog: Catalog, place: int = 0, run: RunName = None, count: 
     return neurons_in(
         catalog.sql(
             """
-            SELECT place, layer, neuron, explained ** 4 * sqrt(effect) AS score FROM neuron_labels
-            WHERE run = $run AND place = $place AND is_primary AND is_top
+            SELECT place, layer, neuron, explained ** 4 * sqrt(greatest(coalesce(contribution, effect), 0)) AS score
+            FROM neuron_labels WHERE run = $run AND place = $place AND is_primary AND is_top
             ORDER BY row_number() OVER (PARTITION BY family, variable ORDER BY score DESC, layer, neuron), score DESC
             LIMIT $count
             """,

@@ -8,8 +8,11 @@ import torch
 LAYER = 1
 
 
-def model(neurons):
-    """Each of `neurons` is a function of (a, b, written), where `written` is the answer's text so far."""
+def model(neurons, writes=None):
+    """Each of `neurons` is a function of (a, b, written), where `written` is the answer's text so far.
+
+    `writes` gives some of them, by index, the digit that they raise; with None, a neuron writes nothing.
+    """
     made, pieces = tiny.model(), tiny.tokenizer().convert_ids_to_tokens(range(len(tiny.tokenizer())))
     fed = []
 
@@ -23,6 +26,11 @@ def model(neurons):
         return torch.cat([output.new_tensor(wanted), output[..., len(neurons) :]], dim=-1)
 
     mlp = made.model.layers[LAYER].mlp
+    for index, digit in (writes or {}).items():
+        unembed = (made.lm_head.weight * made.model.norm.weight).detach()[
+            tiny.tokenizer().encode("0123456789")
+        ]
+        mlp.down_proj.weight.data[:, index] = 0 if digit is None else torch.linalg.pinv(unembed)[:, digit]
     made.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].tolist()))
     mlp.act_fn.register_forward_hook(activation)
     mlp.up_proj.register_forward_hook(

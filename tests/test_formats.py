@@ -39,7 +39,10 @@ def test_a_format_1_catalog_answers_and_takes_its_exported_bag(released):
     path = FIXTURES / "format-1-bag.json"
     bag = save_bag(released, "again", read_bag(released, path))
     assert bag.neurons == load_bag(released, "threes").neurons
-    assert json.loads(export(released, bag))["neurons"] == json.loads(path.read_text())["neurons"]
+    for now, then in zip(
+        *(json.loads(text)["neurons"] for text in (export(released, bag), path.read_text())), strict=True
+    ):
+        assert now.items() >= then.items()
     assert all(rule.sql == text for text, rule in released.heuristics().items())
     assert explain(released, "4 + 9").rows(released)
     for row in json.loads(path.read_text())["neurons"]:

@@ -17,10 +17,10 @@ from neuroncat.app.commands.options import (
     OtherRun,
     Overwrite,
     RunOption,
+    Seed,
     open_catalog,
     say,
     show,
-    without_pandas,
 )
 from neuroncat.catalog.errors import NeedsModelError, NeuroncatError
 
@@ -38,7 +38,7 @@ def create(
     for_: Annotated[
         str | None, Option("--for", metavar="CONDITION", help="On prompts: neurons that raise their answers.")
     ] = None,
-    prompt: Annotated[str | None, Option(help="Such as '36 + 59': neurons whose labels hold on it.")] = None,
+    prompt: Annotated[str | None, Option(help="Such as '36 + 59': neurons that are active on it.")] = None,
     neurons: Annotated[str | None, Option(help="Such as '31:12, 30:7' (layer:neuron).")] = None,
     union: Bags = None,
     intersection: Bags = None,
@@ -75,6 +75,43 @@ def create(
     say(f"Saved bag {name}: {len(saved):,} neurons of run {saved.run.run}.")
 
 
+@bag.command()
+def shrink(
+    name: BagName,
+    new: Annotated[str, Argument(help="The smaller bag's name.")],
+    fall: Annotated[
+        float, Option(help="The share of the matching right answers that it must take away.")
+    ] = 0.8,
+    on: Annotated[str | None, Option(metavar="CONDITION", help="The prompts that count as matching.")] = None,
+    sample: Annotated[
+        int, Option(help="Prompts to choose the size on, and of each kind to judge it on.")
+    ] = 100,
+    seed: Seed = 0,
+    model: MovedModel = None,
+    device: Device = None,
+    overwrite: Overwrite = False,
+    form: FormatOption = Format.table,
+    db: Db = DB,
+) -> None:
+    """Save the fewest of a bag's first neurons whose removal does a given harm, and ablate them."""
+    from neuroncat.catalog.bags import check_bag_name, load_bag, save_bag
+
+    catalog = open_catalog(db)
+    check_bag_name(catalog, new, overwrite)
+    whole = load_bag(catalog, name)
+    from neuroncat.ingest import Subject, ablate, shrink
+
+    subject = Subject(catalog, whole.run, model, device=device)
+    smaller = save_bag(
+        catalog,
+        new,
+        shrink(catalog, whole, fall, on=on, sample=sample, seed=seed, subject=subject),
+        overwrite,
+    )
+    say(f"Saved bag {new}: the first {len(smaller):,} of {len(whole):,} neurons. On held-out prompts:")
+    show(ablate(catalog, smaller, on=on, sample=sample, seed=seed, subject=subject), form)
+
+
 @bag.command("import")
 def import_(
     name: BagName,
@@ -94,7 +131,6 @@ def import_(
 
 
 @bag.command("list")
-@without_pandas()
 def list_(form: FormatOption = Format.table, db: Db = DB) -> None:
     """List the bags, and how each was made."""
     from neuroncat.catalog.bags import list_bags
@@ -103,7 +139,6 @@ def list_(form: FormatOption = Format.table, db: Db = DB) -> None:
 
 
 @bag.command("show")
-@without_pandas()
 def show_(name: BagName, form: FormatOption = Format.table, db: Db = DB) -> None:
     """Show a bag's neurons and, in a table, its coverage of the grid."""
     from neuroncat.catalog.bags import coverage, load_bag, show_bag
@@ -117,13 +152,13 @@ def show_(name: BagName, form: FormatOption = Format.table, db: Db = DB) -> None
         counts = grid.values[~grid.missing]
         print(printable(f"Run {loaded.run.run}; made from: {loaded.recipe}"))
         print(
-            f"Its labels cover {(counts > 0).mean():.0%} of prompts; {counts.min():.0f} to {counts.max():.0f} hold on each."
+            f"Its labels are active on {(counts > 0).mean():.0%} of prompts,"
+            f" from {counts.min():.0f} to {counts.max():.0f} on each."
         )
         print(grid.sketch(), end="")
 
 
 @bag.command()
-@without_pandas()
 def delete(name: BagName, db: Db = DB) -> None:
     """Remove a bag and its results."""
     from neuroncat.catalog.bags import delete_bag
@@ -170,8 +205,7 @@ def export(
         form or {".csv": "csv", ".py": "hooks"}.get(output.suffix.lower() if output else "", "json")
     ).lower()
     try:
-        with without_pandas():
-            text = export(catalog, name, form, run, experiment)
+        text = export(catalog, name, form, run, experiment)
     except NeedsModelError:
         from neuroncat.ingest import ablate
 

@@ -1,6 +1,6 @@
 """Commands that look beyond a neuron's own labels."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
@@ -12,8 +12,8 @@ from neuroncat.app.commands.options import (
     Place,
     RunOption,
     open_catalog,
+    say,
     show,
-    without_pandas,
 )
 from neuroncat.catalog.errors import NeuroncatError
 
@@ -21,7 +21,24 @@ commands = Typer()
 
 
 @commands.command()
-@without_pandas()
+def heuristics(
+    place: Annotated[int | None, Option(help="Only this answer token, counted from the end.")] = None,
+    count: Annotated[int, Option(help="How many at each place.")] = 10,
+    by: Annotated[Literal["heuristic", "family"], Option(help="What to sum the labels by.")] = "heuristic",
+    run: RunOption = None,
+    form: FormatOption = Format.table,
+    db: Db = DB,
+) -> None:
+    """Rank the heuristics by how much of the answer they carry."""
+    from neuroncat.catalog.store.rows import Rows
+    from neuroncat.catalog.usage import heuristics
+
+    rows = heuristics(open_catalog(db), run, place, count, by)
+    show(Rows(rows, [name for name in rows.columns if name != "description" or form != Format.table]), form)
+    say("Figures are in logits of lead. They overlap, since a neuron and those that it feeds both count.")
+
+
+@commands.command()
 def similar(
     neuron: Annotated[str, Argument(help="Such as 31:12 (layer:neuron).")],
     place: Place = 0,
@@ -40,7 +57,6 @@ def similar(
 
 
 @commands.command()
-@without_pandas()
 def clusters(
     place: Place = 0,
     below: Annotated[float, Option(help="Take neurons whose labels explain less than this.")] = 0.3,

@@ -1,6 +1,5 @@
 """Commands that test claims on the model."""
 
-from contextlib import suppress
 from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
@@ -21,9 +20,7 @@ from neuroncat.app.commands.options import (
     open_catalog,
     say,
     show,
-    without_pandas,
 )
-from neuroncat.catalog.errors import NeedsModelError
 
 commands = Typer()
 
@@ -32,7 +29,11 @@ commands = Typer()
 def ablate(
     name: BagName,
     on: Annotated[str | None, Option(metavar="CONDITION", help="The prompts that count as matching.")] = None,
-    mode: Annotated[Literal["mean", "zero"], Option(help="What the neurons are set to.")] = "mean",
+    mode: Annotated[
+        Literal["mean", "zero", "clamp", "scale"],
+        Option(help="Set the neurons to their mean, to zero or to --value, or multiply them by --value."),
+    ] = "mean",
+    value: Annotated[float | None, Option(help="For clamp and scale.")] = None,
     sizes: Annotated[str | None, Option(help="Such as 5,10,25,50: ablate the first so many.")] = None,
     sample: Annotated[int, Option(help="Held-out prompts that match, and as many others.")] = 100,
     seed: Seed = 0,
@@ -51,6 +52,7 @@ def ablate(
         name,
         on=on,
         mode=mode,
+        value=value,
         sizes=chosen,
         sample=sample,
         seed=seed,
@@ -65,7 +67,12 @@ def ablate(
 def steer(
     name: BagName,
     to: Annotated[str, Option(help="The chosen value, or several: 3, or 0,1,2.")],
-    variable: Annotated[str, Option(help="A SQL expression of the result.")] = "result % 10",
+    variable: Annotated[str, Option(help="A SQL expression of a, b and result.")] = "result % 10",
+    mode: Annotated[
+        Literal["clamp", "shift"],
+        Option(help="Set the neurons to their mean under the value, or add the gap to it."),
+    ] = "clamp",
+    scale: Annotated[float, Option(help="Multiplies the gap.")] = 1.0,
     sample: Annotated[int, Option(help="Held-out prompts for each value.")] = 100,
     seed: Seed = 0,
     run: OtherRun = None,
@@ -74,7 +81,7 @@ def steer(
     form: FormatOption = Format.table,
     db: Db = DB,
 ) -> None:
-    """Shift a bag's neurons towards a chosen value, and count how often the model follows."""
+    """Move a bag's neurons towards a chosen value, and count how often the model follows."""
     chosen = numbers(to, "--to")
     from neuroncat.ingest import steer
 
@@ -84,6 +91,8 @@ def steer(
             name,
             chosen,
             variable,
+            mode=mode,
+            scale=scale,
             sample=sample,
             seed=seed,
             run=run,
@@ -92,6 +101,42 @@ def steer(
         ),
         form,
     )
+
+
+@commands.command()
+def replay(
+    name: Annotated[str | None, Argument(metavar="[BAG]", help="Use only this bag's labels.")] = None,
+    place: Annotated[int | None, Option(help="Only this answer token, counted from the end.")] = None,
+    labels: Annotated[
+        str | None,
+        Option(help="Also keep only the best so many labels.", show_default="25,100,300; for a bag, none"),
+    ] = None,
+    sample: Annotated[int, Option(help="Held-out prompts.")] = 200,
+    seed: Seed = 0,
+    run: RunOption = None,
+    model: MovedModel = None,
+    device: Device = None,
+    form: FormatOption = Format.table,
+    db: Db = DB,
+) -> None:
+    """Replace every neuron by what its labels predict, and see if the model still answers."""
+    sizes = None if labels is None else numbers(labels, "--labels")
+    from neuroncat.catalog.usage import REPLAY_LEGEND
+    from neuroncat.ingest import replay
+
+    rows = replay(
+        open_catalog(db),
+        name,
+        place=place,
+        labels=sizes,
+        sample=sample,
+        seed=seed,
+        run=run,
+        model=model,
+        device=device,
+    )
+    show(rows, form)
+    say(REPLAY_LEGEND)
 
 
 @commands.command()
@@ -106,20 +151,19 @@ def explain(
     db: Db = DB,
 ) -> None:
     """Show which neurons raised and lowered each token of the model's answer."""
-    from neuroncat.catalog import explain as stored
+    from neuroncat.catalog.explain import Explanation, stored_or_live
 
-    catalog, explanation = open_catalog(db), None
-    with suppress(NeedsModelError), without_pandas():
-        explanation = None if live else stored.explain(catalog, prompt, run)
-    if explanation is None:
+    def from_model() -> Explanation:
         from neuroncat.ingest import explain
 
-        explanation = explain(catalog, prompt, run, live=True, model=model, device=device)
-    with without_pandas():
-        if form == Format.table:
-            print(explanation.describe(catalog, count), end="")
-        else:
-            show(explanation.rows(catalog, count), form)
+        return explain(catalog, prompt, run, live=True, model=model, device=device)
+
+    catalog = open_catalog(db)
+    explanation = stored_or_live(catalog, prompt, run, live, from_model)
+    if form == Format.table:
+        print(explanation.describe(catalog, count), end="")
+    else:
+        show(explanation.rows(catalog, count), form)
 
 
 @commands.command()

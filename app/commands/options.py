@@ -2,8 +2,6 @@
 
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -54,20 +52,6 @@ def open_catalog(path: Path) -> "Catalog":
     from neuroncat.catalog.store.reader import Catalog
 
     return Catalog(path)
-
-
-@contextmanager
-def without_pandas() -> Iterator[None]:
-    """To bind a parameter, DuckDB imports pandas if it can, which takes a third of a second.
-
-    Not for what adds rows or runs a model: Arrow and TransformerLens need the real thing.
-    """
-    hidden = sys.modules.setdefault("pandas", None) is None  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        if hidden:
-            del sys.modules["pandas"]
 
 
 def show(rows: "Rows", form: Format) -> None:

@@ -16,7 +16,6 @@ from neuroncat.app.commands.options import (
     open_catalog,
     say,
     show,
-    without_pandas,
 )
 from neuroncat.catalog.store.runs import DEMO_MODEL
 
@@ -107,7 +106,6 @@ def runs(form: FormatOption = Format.table, db: Db = DB) -> None:
 
 
 @commands.command()
-@without_pandas()
 def summary(run: RunOption = None, db: Db = DB) -> None:
     """Show a run's accuracy and its most important labelled neurons."""
     from neuroncat.catalog.summary import summary
@@ -128,7 +126,6 @@ def merge(
 
 
 @commands.command()
-@without_pandas()
 def delete(run: Annotated[str, Argument(help="The run's name.")], db: Db = DB) -> None:
     """Remove a run, with its bags and results."""
     from neuroncat.catalog.writer import delete_run

@@ -17,7 +17,6 @@ from neuroncat.app.commands.options import (
     open_catalog,
     say,
     show,
-    without_pandas,
 )
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.studies.plans import SAMPLE, STUDIES, make_plans
@@ -60,7 +59,7 @@ def study(
     ] = None,
     senders: Annotated[str | None, Option(help="heads or mlps.", show_default="heads")] = None,
     mode: Annotated[
-        str | None, Option(help="Set neurons to zero, or to their mean.", show_default="zero")
+        str | None, Option(help="Set neurons to their mean, or to zero.", show_default="mean")
     ] = None,
     from_layer: Annotated[
         int | None, Option(help="The first layer of neurons.", show_default="the middle")
@@ -109,7 +108,6 @@ def study(
 
 
 @commands.command()
-@without_pandas()
 def compare(
     names: Annotated[
         list[str], Argument(metavar="RUN RUN...", help="Runs, or pairs files that were studied.")

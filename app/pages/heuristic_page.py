@@ -43,11 +43,7 @@ def _table(rows: Rows, key: str) -> None:
         "prompts": figure("Prompts", help="How many of the run's prompts match.", format="localized"),
         "neurons": figure("Neurons", help="How many have it as any of their labels.", format="localized"),
         "best": figure("Best strength", help=TERMS["strength"], format="%.2f"),
-        "importance": figure(
-            "Importance",
-            help="Over its neurons, the sum of effect × the variance that it adds.",
-            format="%.3f",
-        ),
+        "contribution": figure("Contribution", help=TERMS["contribution"], format="%.3f"),
     }
     st.dataframe(
         rows.frame()[list(columns)],

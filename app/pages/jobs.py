@@ -11,8 +11,9 @@ from typing import Any
 import streamlit as st
 
 from neuroncat.app.pages import parts
+from neuroncat.app.pages.terms import control_name
 from neuroncat.app.pages.view import View
-from neuroncat.catalog.errors import NeuroncatError, first_line
+from neuroncat.catalog.errors import NeuroncatError, first_line, naming_options
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
 
@@ -62,6 +63,7 @@ def _follow(job: Job) -> None:
     st.progress(min(job.done, 1.0), job.label)
 
 
+@naming_options(control_name)
 def _run(job: Job, view: View, work: Work) -> None:
     try:
         with _MODEL:

@@ -20,9 +20,9 @@ from neuroncat.app.pages import (
     sql_page,
     study_page,
 )
-from neuroncat.app.pages.terms import TERMS
+from neuroncat.app.pages.terms import TERMS, control_name
 from neuroncat.app.pages.view import View, remembered
-from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.errors import NeuroncatError, naming_options
 from neuroncat.catalog.store.paths import DEFAULT_PATH, stamp
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
@@ -70,6 +70,7 @@ def main(path: str, read_only: bool) -> None:
     current.run()
 
 
+@naming_options(control_name)
 def frame(show: Callable[[View], None], catalog: Catalog, read_only: bool) -> None:
     """Shows a page in the chosen run and place, or the one line that says why it cannot."""
     try:

@@ -23,6 +23,8 @@ TERMS = {
     "overlap": "If k prompts match the label: the share of the neuron's k most extreme prompts that match.",
     "effect": "How far its swings move the right token's logit: the mean of "
     "|gradient × (activation − its mean)|.",
+    "contribution": "The lead, in logits, that a label carries: the mean of gradient × the swing that it predicts. "
+    "A neuron and those that it feeds both count, so contributions overlap.",
     "mean ± s.d.": "Of its activation, over all prompts of this place.",
     "rank": "1 has the largest effect in its layer and place.",
     "direct logit": "What it adds straight to the token's logit, leaving out paths through later layers.",
@@ -36,3 +38,14 @@ TERMS = {
     "like effect: as many with like effects and other labels.",
     "logit change": "The mean change in the right tokens' logits, summed over the answer.",
 }
+
+CONTROLS = {"on": "Matching prompts", "sample": "Prompts of each kind", "limit": "At most", "run": "Run"}
+
+
+def control_name(keyword: str) -> str:
+    """What a message calls an option. One that no page offers is sent to the command line."""
+    return (
+        f"“{CONTROLS[keyword]}”"
+        if keyword in CONTROLS
+        else f"`--{keyword.replace('_', '-')}` on the command line"
+    )

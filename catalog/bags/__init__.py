@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuroncat.catalog.errors import NeuroncatError, check_count
+from neuroncat.catalog.errors import NeuroncatError, check_count, option
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog, RunName
@@ -48,7 +48,7 @@ class Bag:
     def narrowed(self, place: int | None, limit: int | None) -> "Bag":
         """Only one place's neurons, or only the first so many."""
         if limit is not None:
-            check_count(limit, "--limit")
+            check_count(limit, option("limit"))
         kept = [item for item in self.neurons.items() if place in (None, item[0].place)][:limit]
         return replace(self, neurons=dict(kept), recipe=recipe_of(self.recipe, place, limit), name="")
 
@@ -68,11 +68,18 @@ def recipe_of(how: str, place: int | None, limit: int | None) -> str:
     return how + ("" if place is None else f", place {place}") + ("" if limit is None else f", limit {limit}")
 
 
-def save_bag(catalog: Catalog, name: str, bag: Bag, overwrite: bool = False) -> Bag:
-    """With `overwrite`, a bag of this name gives way, and its results with it."""
+def check_bag_name(catalog: Catalog, name: str, overwrite: bool) -> None:
     check_name(name, "bag")
     if "," in name:
         raise NeuroncatError("a bag's name cannot hold a comma, which separates the bags of a union")
+    if name in bag_names(catalog) and not overwrite:
+        raise NeuroncatError(
+            f"there is a bag named {name!r}: pick another name, or pass {option('overwrite')}"
+        )
+
+
+def save_bag(catalog: Catalog, name: str, bag: Bag, overwrite: bool = False) -> Bag:
+    """With `overwrite`, a bag of this name gives way, and its results with it."""
     if not bag.neurons:
         raise NeuroncatError(f"bag {name!r} would be empty: no neuron comes from {bag.recipe}")
     bag = replace(bag, name=name)
@@ -82,8 +89,7 @@ def save_bag(catalog: Catalog, name: str, bag: Bag, overwrite: bool = False) -> 
         for priority, (neuron, texts) in enumerate(bag.neurons.items(), start=1)
     ]
     with catalog.session(write=True) as connection:
-        if name in bag_names(catalog) and not overwrite:
-            raise NeuroncatError(f"there is a bag named {name!r}: pick another name, or pass --overwrite")
+        check_bag_name(catalog, name, overwrite)
         remove_everywhere(connection, bag=name)
         shared = {"bag": name, "run": catalog.run(bag.run).run}
         insert(connection, "bags", [{"recipe": bag.recipe, "target": bag.target, "created": now()}], **shared)
@@ -154,7 +160,7 @@ def neuron_rows(catalog: Catalog, run: Run, neurons: list[Neuron]) -> Rows:
 
 def show_bag(catalog: Catalog, bag: str | Bag) -> Rows:
     bag = as_bag(catalog, bag)
-    shown = ("place", "layer", "neuron", "effect", "explained")
+    shown = ("place", "layer", "neuron", "contribution", "effect", "explained")
     rows = zip(neuron_rows(catalog, bag.run, list(bag.neurons)), bag.neurons.values(), strict=True)
     return Rows({key: row[key] for key in shown} | {"heuristics": "; ".join(texts)} for row, texts in rows)
 
@@ -162,12 +168,7 @@ def show_bag(catalog: Catalog, bag: str | Bag) -> Rows:
 def matches(catalog: Catalog, bag: Bag, problems: Problems) -> np.ndarray:
     """For each problem, how many of the bag's labels call their neuron active on it."""
     members = zip(bag.neurons.values(), catalog.fits(bag.run, list(bag.neurons)), strict=True)
-    sides = Counter(
-        replace(label, coefficient=0)
-        for texts, fit in members
-        for label in fit.labels
-        if label.rule.sql in texts
-    )
+    sides = Counter(label.side for texts, fit in members for label in fit.labels if label.rule.sql in texts)
     return sum(
         (uses * label.active(problems) for label, uses in sides.items()),
         np.zeros(len(problems), dtype=np.int64),

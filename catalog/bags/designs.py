@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
 from neuroncat.catalog.bags import Bag, Neuron, applied_run, matches
 from neuroncat.catalog.bags.random_control import same_layers
-from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed
+from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed, option
 from neuroncat.catalog.intervals import wilson
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.runs import Run, identity_of
 from neuroncat.catalog.tasks.arithmetic import Problems
 
-Mode = Literal["mean", "zero"]
+Mode = Literal["mean", "zero", "clamp", "scale"]
 ARMS = ("bag", "random", "like_effect")
 SAMPLE = 100  # prompts that match, and as many that do not
 FEWEST_OTHERS = 0.1  # of all prompts
@@ -35,12 +35,13 @@ class Design:
     problems: Problems
     matches: np.ndarray
     effect: np.ndarray  # [places, layers, neurons]
-    mean: np.ndarray
+    values: np.ndarray  # likewise: what a neuron is set to or, under "scale", multiplied by
 
     @property
     def experiment(self) -> str:
         prompts = [self.problems.a.tolist(), self.problems.b.tolist(), self.matches.tolist()]
-        what = [self.bag.name, self.run.identity, self.mode, self.sizes, self.arms, prompts]
+        values = [float(self.values[neuron]) for neuron in self.arms["bag"]]
+        what = [self.bag.name, self.run.identity, self.mode, values, self.sizes, self.arms, prompts]
         return identity_of({"ablation": what})[:12]
 
 
@@ -53,11 +54,16 @@ def design(
     sample: int = SAMPLE,
     seed: int = 0,
     run: RunName = None,
+    value: float | None = None,
+    fitting: bool = False,
 ) -> Design:
+    """The prompts are held out. `fitting` takes the other half, on which to choose a size."""
     check_seed(seed)
-    check_count(sample, "--sample")
-    if mode not in ("mean", "zero"):
-        raise NeuroncatError(f"unknown mode {mode!r}: choose mean or zero")
+    check_count(sample, option("sample"))
+    if mode not in get_args(Mode):
+        raise NeuroncatError(f"unknown mode {mode!r}: choose from {', '.join(get_args(Mode))}")
+    if (mode in ("clamp", "scale")) != (value is not None) or not np.isfinite(value or 0):
+        raise NeuroncatError(f"{option('value')} is a number for the modes clamp and scale, which need one")
     if not bag.neurons:
         raise NeuroncatError(f"bag {bag.name!r} is empty")
     sizes = sorted(set([sizes] if isinstance(sizes, int) else sizes or [len(bag)]))
@@ -65,7 +71,8 @@ def design(
         check_count(size, f"a size for bag {bag.name!r}", most=len(bag))
     with catalog.session():
         run = applied_run(catalog, bag, run)
-        problems, usable = catalog.problems(run)
+        problems, held_out = catalog.problems(run)
+        usable = held_out != fitting
         words, matching = matching_prompts(catalog, bag, run, problems, on)
         # A prompt without any of the bag's places would be untouched, and only dilute the result.
         touched = catalog.matching(f"len(answer_ids) > {min(neuron.place for neuron in bag.neurons)}", run)
@@ -73,14 +80,15 @@ def design(
             usable = usable | matching
         if not (matching & usable & touched).any():
             raise NeuroncatError(
-                f"no held-out prompt with the bag's places matches {words}: choose some with --on"
+                f"no {'fitting' if fitting else 'held-out'} prompt with the bag's places matches {words}:"
+                f" choose some with {option('on')}"
             )
         random = np.random.default_rng(seed)
         order = random.permutation(len(problems))
         chosen = np.concatenate(
             [order[(side & usable & touched)[order]][:sample] for side in (matching, ~matching)]
         )
-        effect, mean = (catalog.neuron_values(run, column) for column in ("effect", "mean_activation"))
+        effect, mean = (catalog.neuron_values(run, column) for column in ("effect", "fitting_mean"))
         members = list(bag.neurons)[: sizes[-1]]
         others = _otherwise_labelled(catalog, bag, run, problems, matching)
     drawn = same_layers(members, bag.neurons, run.neurons_per_layer, random)
@@ -90,8 +98,9 @@ def design(
         "random": list(takewhile(lambda neuron: neuron not in bag.neurons, drawn)),
         "like_effect": _like_effect(members, effect, others),
     }
+    values = mean if mode == "mean" else np.full_like(mean, value or 0)
     return Design(
-        bag, run, mode, words, seed, sizes, arms, problems.take(chosen), matching[chosen], effect, mean
+        bag, run, mode, words, seed, sizes, arms, problems.take(chosen), matching[chosen], effect, values
     )
 
 
@@ -146,7 +155,7 @@ def matching_prompts(
         bag.run.operand_hi,
     ):
         raise NeuroncatError(
-            f"run {run.run} has other prompts than bag {bag.name!r} was made for: choose some with --on"
+            f"run {run.run} has other prompts than bag {bag.name!r} was made for: choose some with {option('on')}"
         )
     return bag.target, problems.among(bag.target_pairs)
 

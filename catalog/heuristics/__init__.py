@@ -20,7 +20,6 @@ from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.tasks.arithmetic import VARIABLES, Problems
 
 MAX_TERMS = 4
-NO_ECHO = "NOT is_echo"
 DIGIT_NAMES = ("units", "tens", "hundreds", "thousands", "ten-thousands", "hundred-thousands")
 
 
@@ -329,6 +328,11 @@ class Heuristic:
     def variable(self) -> str:
         """What it reads: "a", "b", "result", "a, b", and so on."""
         return _operands_in(" ".join([term.variable for term in self.terms]))
+
+    @property
+    def reads_only_operands(self) -> bool:
+        """It does none of the model's arithmetic: it names neither the result nor a sum or a difference."""
+        return not any(re.search(r"result|[-+]", term.variable) for term in self.terms)
 
     @property
     def complexity(self) -> float:

@@ -4,7 +4,7 @@ A label is an echo if it only repeats the answer tokens that are already written
 the model has been fed the 9, so a neuron that reads it seems to follow `result BETWEEN 90 AND 99`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,15 @@ class Label:
 
     def active(self, problems: Problems) -> np.ndarray:
         return self.rule.mask(problems) == self.active_inside
+
+    @property
+    def side(self) -> "Label":
+        """Without its size, so that it equals the labels of other neurons that are active on the same prompts."""
+        return replace(self, coefficient=0)
+
+    @property
+    def active_when(self) -> str:
+        return self.rule.sql if self.active_inside else f"NOT ({self.rule.sql})"
 
     @property
     def words(self) -> str:

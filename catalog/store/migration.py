@@ -26,6 +26,8 @@ FILLED = {
         " rank <= (SELECT top FROM runs WHERE runs.run = old.run),"
         " (run, place, layer, neuron) IN (SELECT run, place, layer, neuron FROM similar_neurons))"
     },
+    "steering_results": {"mode": "'shift'", "scale": "1"},
+    "studies": {"method": "1"},
     "ablation_neurons": {"value": "if(mode = 'mean', mean_activation, 0)"},
     "stored_labels": {
         "is_top": "overlap IS NOT NULL",

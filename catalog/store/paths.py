@@ -5,7 +5,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.errors import NeuroncatError, option
 
 DEFAULT_PATH = Path("neuroncat.duckdb")
 
@@ -50,7 +50,7 @@ def write_text(path: Path, text: str, overwrite: bool = False) -> None:
 def check_new(path: Path, overwrite: bool) -> None:
     check_writable(path := path.expanduser())
     if path.exists() and not overwrite:
-        raise NeuroncatError(f"{path} exists: name another file, or pass --overwrite to replace it")
+        raise NeuroncatError(f"{path} exists: name another file, or pass {option('overwrite')} to replace it")
     if path.exists() and not path.is_file():
         raise NeuroncatError(f"cannot write to {path}: it is not a plain file")
     if path.exists():

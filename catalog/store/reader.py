@@ -13,7 +13,7 @@ import duckdb
 import numpy as np
 from sqlalchemy import Connection
 
-from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.heuristics import Heuristic, from_term_rows
 from neuroncat.catalog.heuristics.labels import Fit, Label
 from neuroncat.catalog.store import file, schema
@@ -104,7 +104,7 @@ class Catalog:
             return found[0]
         choices = ", ".join(run.run for run in found or runs)
         if found:
-            raise NeuroncatError(f"{self.path} has several runs; pick one with --run: {choices}")
+            raise NeuroncatError(f"{self.path} has several runs; pick one with {option('run')}: {choices}")
         wanted = f"named {name!r}" if name is not None else f"with the operator {operator}"
         raise NeuroncatError(f"{self.path} has no run {wanted}; it has: {choices}")
 

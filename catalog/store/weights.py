@@ -1,4 +1,4 @@
-"""Stored output weights, lined up with neurons and prompts."""
+"""Stored output weights and gradients, lined up with neurons and prompts."""
 
 import numpy as np
 
@@ -20,6 +20,19 @@ def weights_on_answers(catalog: Catalog, run: Run, layer: np.ndarray, neuron: np
             f"run {run.run} has no output weights: its neurons have no direct path to the logits"
         )
     return np.stack(list(found))
+
+
+def sampled_gradients(
+    catalog: Catalog, run: Run, place: int, layer: np.ndarray, neuron: np.ndarray
+) -> np.ndarray:
+    """[top neurons, sampled prompts]. A prompt's column is its `position` in `stored_samples`."""
+    found = catalog.arrays(
+        f"SELECT gradients FROM stored_gradients JOIN {listed('layer, neuron', np.c_[layer, neuron])} USING (layer, neuron)"
+        " WHERE run = $run AND place = $place ORDER BY position",
+        run=run.run,
+        place=place,
+    )
+    return np.stack(list(found["gradients"]))
 
 
 def answer_columns(catalog: Catalog, run: Run, place: int) -> np.ndarray:

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed
+from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed, option
 
 Head = tuple[int, int]
 SAMPLE = 64
@@ -103,17 +103,19 @@ class Options:
     heads: tuple[Head, ...] | None = None  # in place of the key heads
     to: str = "logits"
     senders: str = "heads"
-    mode: str = "zero"
+    mode: str = "mean"
     from_layer: int | None = None  # None: the later half of the layers
 
     def __post_init__(self) -> None:
-        check_count(self.sample, "--sample", MAX_SAMPLE)
+        check_count(self.sample, option("sample"), MAX_SAMPLE)
         check_seed(self.seed)
         if self.top is not None:
-            check_count(self.top, "--top")
+            check_count(self.top, option("top"))
         for name, choices in (("to", TARGETS), ("senders", ("heads", "mlps")), ("mode", ("zero", "mean"))):
             if getattr(self, name) not in choices:
-                raise NeuroncatError(f"--{name} is one of {', '.join(choices)}, not {getattr(self, name)!r}")
+                raise NeuroncatError(
+                    f"{option(name)} is one of {', '.join(choices)}, not {getattr(self, name)!r}"
+                )
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,9 @@ class Plan:
                     f"there is no head {layer}.{head}: the model has layers 0-{layers - 1} and heads 0-{heads - 1}"
                 )
         if not 0 <= (options.from_layer or 0) < layers:
-            raise NeuroncatError(f"--from-layer must be from 0 to {layers - 1}, not {options.from_layer}")
+            raise NeuroncatError(
+                f"{option('from_layer')} must be from 0 to {layers - 1}, not {options.from_layer}"
+            )
         if self.study.name == "path-patching":
             if options.heads and not max(options.heads)[0]:
                 raise NeuroncatError("nothing comes before the heads of layer 0: choose later ones")
@@ -153,19 +157,22 @@ def make_plans(name: str, with_pairs: bool = False, **given: Any) -> list[Plan]:
         raise NeuroncatError(f"unknown study {name!r}: choose from all, {', '.join(STUDIES)}")
     read = ("sample", "seed", *(STUDIES[name].options if name != "all" else ()))
     if ignored := [key for key in given if key not in read]:
-        known = ignored[0] in (field.name for field in fields(Options))
-        raise NeuroncatError(f"study {name} takes no {'--' * known}{ignored[0].replace('_', '-')}")
+        raise NeuroncatError(f"study {name} takes no {option(ignored[0])}")
     if "heads" in given:
         given["heads"] = parse_heads(given["heads"])
     options = Options(**given)
     if name == "all":
         return _everything(options, with_pairs)
     if with_pairs and not STUDIES[name].takes_pairs:
-        raise NeuroncatError(f"study {name} needs a run's labelled neurons and grid, so it takes no --pairs")
+        raise NeuroncatError(
+            f"study {name} needs a run's labelled neurons and grid, so it takes no {option('pairs')}"
+        )
     if name == "path-patching" and options.heads and options.to == "logits":
-        raise NeuroncatError("--heads names the receivers: add --to queries, keys or values")
+        raise NeuroncatError(
+            f"{option('heads')} names the receivers: add {option('to')} queries, keys or values"
+        )
     if name != "path-patching" and options.heads and options.top:
-        raise NeuroncatError("give --heads or --top, not both")
+        raise NeuroncatError(f"give {option('heads')} or {option('top')}, not both")
     return [Plan(STUDIES[name], options)]
 
 
@@ -178,7 +185,7 @@ def parse_heads(heads: str | Sequence[Head]) -> tuple[Head, ...]:
         ]
         if not found or not all(found):
             raise NeuroncatError(
-                f"--heads takes layer.head with commas between, such as 9.9,10.0, not {heads!r}"
+                f"{option('heads')} takes layer.head with commas between, such as 9.9,10.0, not {heads!r}"
             )
         heads = [(int(match[1]), int(match[2])) for match in found if match]
     return tuple(dict.fromkeys((int(layer), int(head)) for layer, head in heads))

@@ -14,6 +14,10 @@ from neuroncat.catalog.studies.plans import STUDIES, Options, Study
 TABLES = ("study_results", "patching_effects", "head_sources")
 SHOWN = 12
 NO_GAP = "That is not clearly above zero: the model may not do this task."
+MATCHING_STUDIES = ("heuristic-knockout", "prompt-knockout", "failures")
+OLD_MATCHING = (
+    "neuroncat 0.2.0 made this, and matched some neurons on prompts where they are silent: run it again."
+)
 OWN_POSITION = "predicting it"  # the position whose logits give the probed token
 
 
@@ -40,7 +44,8 @@ class Result:
             tables = {name: catalog.sql(query.format(name), experiment=experiment) for name in TABLES}
         [row] = found
         about = row["run"], STUDIES[row["study"]], row["model"], row["pairs"]
-        return cls(experiment, *about, read_settings(row["settings"]), row["notes"], tables)
+        notes = row["notes"] + [OLD_MATCHING] * (row["method"] == 1 and row["study"] in MATCHING_STUDIES)
+        return cls(experiment, *about, read_settings(row["settings"]), notes, tables)
 
     @property
     def title(self) -> str:

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from neuroncat.catalog import explain as stored
-from neuroncat.catalog.errors import NeedsModelError
-from neuroncat.catalog.explain import Contributions, Explanation, TokenExplanation
+from neuroncat.catalog.explain import Contributions, Explanation, TokenExplanation, stored_or_live
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.tasks.arithmetic import parse_problem
 from neuroncat.ingest.interventions.activations import sites
@@ -34,11 +34,13 @@ def explain(
     device: str | None = None,
 ) -> Explanation:
     """From the stored grids where they can answer, unless `live`; else from the model."""
-    if not live:
-        try:
-            return stored.explain(catalog, text, run)
-        except NeedsModelError:
-            pass
+    from_model = partial(_from_model, catalog, text, run, subject, model, device)
+    return stored_or_live(catalog, text, run, live, from_model)
+
+
+def _from_model(
+    catalog: Catalog, text: str, run: RunName, subject: Subject | None, model: Any, device: str | None
+) -> Explanation:
     problem = parse_problem(text)
     run = catalog.run(run, problem.operator.name)
     subject = Subject.of(catalog, run, subject, model, device)

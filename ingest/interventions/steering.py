@@ -1,15 +1,15 @@
-"""Steering: move a bag's neurons from their mean under the true value to their mean under a chosen one."""
+"""Steering: give a bag's neurons their mean under a chosen value of some variable, and see if the answer follows."""
 
-import re
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from neuroncat.catalog.bags import Bag, Neuron, applied_run, saved_bag
 from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed, option
 from neuroncat.catalog.intervals import wilson
-from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.paths import check_writable
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows
@@ -18,8 +18,8 @@ from neuroncat.catalog.writer import write_experiment
 from neuroncat.ingest.arrow import table
 from neuroncat.ingest.interventions.activations import read_neurons
 from neuroncat.ingest.interventions.edits import neuron_edits, treat
+from neuroncat.ingest.interventions.steered_variable import SteeredVariable
 from neuroncat.ingest.interventions.subject import Subject
-from neuroncat.ingest.labels.groups import Grouping
 from neuroncat.ingest.progress import CONSOLE, Progress
 from neuroncat.ingest.prompts.tokens import Prompts, token_texts
 
@@ -33,6 +33,8 @@ def steer(
     to: int | Sequence[int],
     variable: str = "result % 10",
     *,
+    mode: Literal["clamp", "shift"] = "clamp",
+    scale: float = 1.0,
     sample: int = SAMPLE,
     seed: int = 0,
     run: RunName = None,
@@ -41,56 +43,57 @@ def steer(
     device: str | None = None,
     progress: Progress = CONSOLE,
 ) -> Rows:
-    """For each chosen value of `variable`, a SQL expression of `result`: how often the answer takes it.
+    """For each chosen value of `variable`, a SQL expression of a, b and result: how often the answer follows it.
 
-    Means come from the fitting half. The prompts are held out, and their true value is another.
+    "clamp" sets each neuron to its mean under the chosen value. "shift" adds the gap between that and its mean under
+    the true value. `scale` multiplies the gap. Means come from the fitting half, and the prompts are held out.
     """
     check_writable(catalog.path)
     check_seed(seed)
     check_count(sample, option("sample"))
+    chosen = list(dict.fromkeys(np.ravel(to).tolist()))
+    if mode not in ("clamp", "shift") or not np.isfinite(scale) or not chosen:
+        raise NeuroncatError(
+            f"{option('mode')} is clamp or shift, {option('scale')} a number, and {option('to')} a value"
+        )
     bag = saved_bag(catalog, bag)
     run = applied_run(catalog, bag, run)
     subject = Subject.of(catalog, run, subject, model, device)
-    neurons = sorted(bag.neurons)
-    places = {neuron.place for neuron in neurons}
-    problems, held_out = catalog.problems(run, neurons[-1].place)
-    truth = _evaluate(catalog, variable, problems.result)
-    chosen = list(dict.fromkeys(np.ravel(to).tolist()))
-    if unseen := [value for value in chosen if value not in truth[~held_out]]:
+    neurons, places = sorted(bag.neurons), sorted({neuron.place for neuron in bag.neurons})
+    problems, held_out = catalog.problems(run, places[-1])
+    every = subject.prompts(problems)
+    steered = SteeredVariable(catalog, variable, every, places)
+    if unseen := [value for value in chosen if value not in steered.truth[~held_out]]:
         raise NeuroncatError(f"no fitting prompt has {variable} = {unseen[0]}")
-    _check_steerable(subject.prompts(problems), places, truth, variable)
     if len(problems) < run.prompts:
-        progress.say(
-            f"Only the {len(problems):,} prompts whose answer has a place {neurons[-1].place} are used."
-        )
-    values, means = _means(subject, neurons, variable, chosen, seed, progress)
+        progress.say(f"Only the {len(problems):,} prompts whose answer has a place {places[-1]} are used.")
+    values, means = _means(subject, neurons, steered, chosen, seed, progress)
 
     order = np.random.default_rng(seed).permutation(len(problems))
-    order = order[held_out[order] & np.isin(truth[order], values)]
-    picks = [order[truth[order] != value][:sample] for value in chosen]
-    if not chosen or not all(map(len, picks)):
-        raise NeuroncatError(f"no held-out prompt has another value of {variable} than the chosen one")
-    picked, goal = np.concatenate(picks), np.repeat(chosen, [len(some) for some in picks])
-    prompts = subject.prompts(problems.take(picked))
-    shift = means[np.searchsorted(values, goal)] - means[np.searchsorted(values, truth[picked])]
-    with subject.running() as runner, progress.step("Steering", 2 * len(prompts)) as advance:
-        answers = treat(runner, prompts, [neuron_edits(prompts, np.array(neurons), shift, "add")], advance)
-        intact, steered = (
-            _said(prompts, predicted, places, runner.network.tokenizer) for predicted in answers.predicted
+    order = order[held_out[order] & np.isin(steered.truth[order], values)]
+    picks = [list(islice((at for at in order if steered.can_follow(at, value)), sample)) for value in chosen]
+    if not all(picks):
+        raise NeuroncatError(
+            f"on no held-out prompt would that value of {variable} change a token at the bag's places"
         )
+    picked, goal = np.concatenate(picks), np.repeat(chosen, [len(some) for some in picks])
+    prompts, start = every.take(picked), means[np.searchsorted(values, steered.truth[picked])]
+    gap = scale * (means[np.searchsorted(values, goal)] - start)
+    edits = neuron_edits(
+        prompts, np.array(neurons), *((start + gap, "set") if mode == "clamp" else (gap, "add"))
+    )
+    with subject.running() as runner, progress.step("Steering", 2 * len(prompts)) as advance:
+        predicted = treat(runner, prompts, [edits], advance).predicted
+        said = [_said(prompts, tokens, places, runner.network.tokenizer) for tokens in predicted]
 
-    before, after = (_takes_goal(catalog, variable, said, goal) for said in (intact, steered))
-    pairs = prompts.problems
-    results = table(chosen=goal, a=pairs.a, b=pairs.b, said=steered, followed_before=before, followed=after)
-    what = [bag.name, neurons, run.identity, variable, chosen, sample, seed]
-    experiment = identity_of({"steering": what})[:12]
+    before, after = (steered.followed(picked, goal, *arm) for arm in zip(predicted, said, strict=True))
+    pairs, how = prompts.problems, {"variable": variable, "mode": mode, "scale": scale}
+    results = table(chosen=goal, a=pairs.a, b=pairs.b, said=said[1], followed_before=before, followed=after)
+    experiment = identity_of({"steering": [bag.name, neurons, run.identity, how, chosen, sample, seed]})[:12]
     with catalog.session(write=True):
         # The run and the bag may have changed while the model ran.
-        catalog.run(run)
-        saved_bag(catalog, bag)
-        write_experiment(
-            catalog, experiment, {"steering_results": results}, bag=bag.name, run=run.run, variable=variable
-        )
+        shared = {"run": catalog.run(run).run, "bag": saved_bag(catalog, bag).name}
+        write_experiment(catalog, experiment, {"steering_results": results}, **shared, **how)
     return Rows(_summary(value, before[goal == value], after[goal == value]) for value in chosen)
 
 
@@ -100,41 +103,13 @@ def _summary(chosen: int, before: np.ndarray, after: np.ndarray) -> Row:
     return {"chosen": chosen, "n": len(after), **shares, "low": low, "high": high}
 
 
-def _takes_goal(catalog: Catalog, variable: str, said: list[str], goal: np.ndarray) -> np.ndarray:
-    """Whether each answer is a number for which the variable has the goal's value."""
-    numbers = np.array([int(text) if re.fullmatch(r"[0-9]{1,18}", text) else -1 for text in said])
-    taken = numbers >= 0
-    if taken.any():
-        taken[numbers >= 0] = _evaluate(catalog, variable, numbers[taken]) == goal[taken]
-    return taken
-
-
-def _check_steerable(prompts: Prompts, places: set[int], truth: np.ndarray, variable: str) -> None:
-    """Tokens at other places than the bag's are forced, so they must not settle the variable by themselves."""
-    forced = np.full((len(prompts), prompts.places), -1)
-    for place in set(range(prompts.places)) - places:
-        forced[prompts.having(place), place] = prompts.answer(prompts.having(place), place)
-    if Grouping.by(*forced.T).determines(truth):
-        shown = ", ".join(map(str, sorted(places)))
-        raise NeuroncatError(
-            f"no token at the bag's places ({shown}) can change {variable}: pass another {option('variable')}"
-        )
-
-
-def _evaluate(catalog: Catalog, variable: str, results: np.ndarray) -> np.ndarray:
-    distinct, inverse = np.unique(results, return_inverse=True)
-    query = f"SELECT ({variable}\n) AS value FROM (SELECT result FROM {listed('result', distinct)}) ORDER BY result"
-    try:
-        values = catalog.arrays(query)["value"]
-    except NeuroncatError as error:
-        raise NeuroncatError(f"{variable!r} is not an expression of `result` alone: {error}") from error
-    if values.dtype.kind not in "iub" or len(values) != len(distinct) or np.ma.is_masked(values):
-        raise NeuroncatError(f"{variable!r} must give a whole number for each result; divide with //")
-    return values.astype(np.int64)[inverse]
-
-
 def _means(
-    subject: Subject, neurons: list[Neuron], variable: str, chosen: list[int], seed: int, progress: Progress
+    subject: Subject,
+    neurons: list[Neuron],
+    variable: SteeredVariable,
+    chosen: list[int],
+    seed: int,
+    progress: Progress,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The variable's values that have a mean for every neuron, and those means [values, neurons]."""
     catalog, run = subject.catalog, subject.run
@@ -143,7 +118,7 @@ def _means(
         of_place = [neuron for neuron in neurons if neuron.place == place]
         stack = catalog.grids(place, run, [neuron[1:] for neuron in of_place])
         fitting, activations = stack.problems.take(~stack.held_out), stack.values[:, ~stack.held_out].T
-        truth = _evaluate(catalog, variable, fitting.result)
+        truth = variable.of(fitting)
         if len(stack.values) < len(of_place):
             order = np.random.default_rng(seed).permutation(len(fitting))
             some = np.unique(
@@ -165,7 +140,7 @@ def _means(
     )
 
 
-def _said(prompts: Prompts, predicted: np.ndarray, places: set[int], tokenizer: object) -> list[str]:
+def _said(prompts: Prompts, predicted: np.ndarray, places: list[int], tokenizer: object) -> list[str]:
     """Each answer with the model's own token at these places, and the forced one at the others."""
     said = np.full(len(prompts), "", dtype=object)
     for place in reversed(range(prompts.places)):

@@ -103,6 +103,12 @@ class Prompts:
     def answer(self, which: np.ndarray, place: int | np.ndarray) -> np.ndarray:
         return self.tokens[which, self.position(which, place) + 1]
 
+    def written(self, place: int) -> np.ndarray:
+        """For the prompts that have a place, the answer tokens before it: aligned on the right, and PAD for none."""
+        having, earlier = self.having(place)[:, None], np.arange(self.places - 1, place, -1)
+        lengths = self.answer_lengths[having]
+        return np.where(earlier < lengths, self.answer(having, np.minimum(earlier, lengths - 1)), PAD)
+
     def answer_tokens(self) -> np.ndarray:
         """The distinct tokens that answers are made of, in order. A sample gives its run's, to have its leads."""
         if self.run_answer_tokens is not None:

@@ -37,12 +37,7 @@ FLOAT32_NOISE = 1e-5  # how far rounding alone moves a constant activation, rela
 def groups_at(
     book: Rulebook, prompts: Prompts, held_out: np.ndarray, place: int, fine: bool, device: torch.device
 ) -> Groups:
-    having = prompts.having(place)
-    written = np.full((len(having), prompts.places - 1 - place), -1)
-    for column, earlier in enumerate(range(prompts.places - 1, place, -1)):
-        has = prompts.answer_lengths[having] > earlier
-        written[has, column] = prompts.answer(having[has], earlier)
-    return place_groups(book, having, held_out, written, fine, device)
+    return place_groups(book, prompts.having(place), held_out, prompts.written(place), fine, device)
 
 
 @dataclass

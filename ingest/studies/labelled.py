@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from neuroncat.catalog.heuristics import NO_ECHO, Heuristic
+from neuroncat.catalog.heuristics.labels import Label
 from neuroncat.catalog.tasks.arithmetic import Problems
 from neuroncat.ingest.model.network import UnservedError
 from neuroncat.ingest.studies.context import Context
@@ -13,36 +13,31 @@ from neuroncat.ingest.studies.context import Context
 
 @dataclass(frozen=True, eq=False)
 class Labelled:
-    """The labelled top neurons of the later layers, the largest effect first."""
+    """The top neurons of the later layers that have a label other than an echo, the largest effect first."""
 
     neurons: np.ndarray  # [neurons, (place, layer, neuron)]
     effect: np.ndarray
-    labels: list[list[str]]
-    rules: dict[str, Heuristic]
+    labels: list[list[Label]]
 
     @classmethod
     def of(cls, context: Context) -> Self:
         catalog, run = context.subject.catalog, context.subject.run
         found = catalog.arrays(
-            "SELECT place, layer, neuron, effect, list(heuristic ORDER BY turn) AS labels FROM stored_labels"
-            f" WHERE run = $run AND layer >= $first AND rank <= $top AND {NO_ECHO}"
-            " GROUP BY ALL ORDER BY effect DESC, 1, 2, 3",
+            "SELECT DISTINCT place, layer, neuron, effect FROM stored_labels"
+            " WHERE run = $run AND layer >= $first AND is_top AND NOT is_echo ORDER BY effect DESC, 1, 2, 3",
             run=run.run,
             first=first_layer(context),
-            top=run.top,
         )
         if not len(found["effect"]):
             raise UnservedError(f"run {run.run} has no labelled top neurons in these layers")
-        if run.places > 1:
-            context.note("Labels that only echo the forced token are left out.")
-        labels = [list(texts) for texts in found["labels"]]
         neurons = np.stack([found[name] for name in ("place", "layer", "neuron")], axis=1)
-        return cls(neurons, found["effect"], labels, catalog.heuristics(run, list(set().union(*labels))))
+        return cls(neurons, found["effect"], [fit.real for fit in catalog.fits(run, neurons.tolist())])
 
     def matching(self, problems: Problems) -> np.ndarray:
-        """[problems, neurons]: one of the neuron's labels holds."""
-        masks = {text: rule.mask(problems) for text, rule in self.rules.items()}
-        return np.stack([np.any([masks[text] for text in texts], axis=0) for texts in self.labels], axis=1)
+        """[problems, neurons]: one of the neuron's labels calls it active."""
+        return np.stack(
+            [np.any([label.active(problems) for label in labels], axis=0) for labels in self.labels], axis=1
+        )
 
 
 def first_layer(context: Context) -> int:

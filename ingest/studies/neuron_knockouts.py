@@ -28,7 +28,7 @@ class Trial(NamedTuple):
 
 
 def by_heuristic(context: Context) -> Findings:
-    """For the heuristics whose neurons have the most effect: prompts that match against prompts that do not."""
+    """For the heuristics whose neurons have the most effect: prompts where they are active, against the others."""
     every = context.held_out_prompts(200 * context.options.sample)
     trials = _trials(context, every)
     sides = [side for trial in trials for side in trial.sides]
@@ -93,17 +93,20 @@ def by_prompt(context: Context) -> Findings:
 
 def _trials(context: Context, prompts: Prompts) -> list[Trial]:
     labelled, members = Labelled.of(context), defaultdict(list)
-    for index, texts in enumerate(labelled.labels):
-        for text in texts:
-            members[text, int(labelled.neurons[index, 0])].append(index)
+    for index, labels in enumerate(labelled.labels):
+        for label in labels:
+            members[label.side, int(labelled.neurons[index, 0])].append(index)
     trials = []
-    for (text, place), indices in sorted(members.items(), key=lambda item: -labelled.effect[item[1]].sum()):
-        holds, has_place = labelled.rules[text].mask(prompts.problems), prompts.answer_lengths > place
-        sides = [np.flatnonzero(side & has_place) for side in (holds, ~holds)]
+    for (label, place), indices in sorted(members.items(), key=lambda item: -labelled.effect[item[1]].sum()):
+        active, has_place = label.active(prompts.problems), prompts.answer_lengths > place
+        sides = [np.flatnonzero(side & has_place) for side in (active, ~active)]
         if min(map(len, sides)) >= FEWEST_PROMPTS:
             trials.append(
                 Trial(
-                    text, place, labelled.neurons[indices], [side[: context.options.sample] for side in sides]
+                    label.active_when,
+                    place,
+                    labelled.neurons[indices],
+                    [side[: context.options.sample] for side in sides],
                 )
             )
         if len(trials) == (context.options.top or HEURISTICS):

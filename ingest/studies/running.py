@@ -11,7 +11,7 @@ from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.store import file, paths
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows
-from neuroncat.catalog.store.runs import Run, identity_of, now
+from neuroncat.catalog.store.runs import METHOD, Run, identity_of, now
 from neuroncat.catalog.studies.plans import SAMPLE, Head, Plan, make_plans
 from neuroncat.catalog.studies.results import TABLES, Result, is_stored
 from neuroncat.catalog.tasks.pairs import PairsFile
@@ -139,6 +139,7 @@ class StudySeries:
             "weights": made.weights,
             "pairs_hash": self.pairs_file and self.pairs_file.hash,
             "settings": json.dumps(plan.settings),
+            "method": METHOD,
         }
         experiment = identity_of(about | {"dtype": made.dtype, "run": run and run.identity})[:12]
         if is_stored(self.catalog, experiment) and not overwrite:

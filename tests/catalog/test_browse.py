@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -39,19 +40,20 @@ FILTERS = [
 
 @pytest.mark.parametrize(("fields", "meets"), FILTERS)
 def test_a_filter_lists_each_neuron_once_with_its_first_matching_label(shared_catalog, fields, meets):
-    rules, expected = shared_catalog.heuristics(), {}
-    for label in shared_catalog.sql(
-        "FROM neuron_labels WHERE place = 0 AND NOT is_echo ORDER BY effect DESC, layer, neuron, turn"
-    ):
+    rules, first, carried = shared_catalog.heuristics(), {}, Counter()
+    for label in shared_catalog.sql("FROM neuron_labels WHERE place = 0 AND NOT is_echo ORDER BY turn"):
         if meets(label, rules[label["heuristic"]]):
-            expected.setdefault((label["layer"], label["neuron"]), label["heuristic"])
+            first.setdefault(neuron := (label["layer"], label["neuron"]), label["heuristic"])
+            carried[neuron] += label["contribution"]
+    expected = {neuron: first[neuron] for neuron, _ in carried.most_common()}
     wanted = Filter(shared_catalog.run(), **fields)
     rows, total = find_neurons(shared_catalog, wanted, limit=1000)
     assert 0 < total == len(expected) < 96
     assert [((row["layer"], row["neuron"]), row["heuristic"]) for row in rows] == list(expected.items())
     bag = browse.bag_of(shared_catalog, wanted, 5)
     assert list(bag.neurons) == browse.neurons_in(rows[:5])
-    assert browse.describe_members(shared_catalog, bag, list(bag.neurons)) == rows[:5]
+    members = browse.describe_members(shared_catalog, bag, list(bag.neurons))
+    assert [row["heuristic"] for row in members] == [row["heuristic"] for row in rows[:5]]
 
 
 @pytest.mark.parametrize("order", browse.ORDERS)

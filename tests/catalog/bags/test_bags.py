@@ -12,13 +12,13 @@ from neuroncat.catalog.importing import read_bag
 from neuroncat.catalog.intervals import wilson
 
 
-def test_where_keeps_the_largest_effects(shared_catalog):
+def test_where_keeps_the_largest_contributions(shared_catalog):
     bag = compose.where(
         shared_catalog, "neuron_labels.family = 'range' OR variable = 'b' -- a comment", place=1, limit=7
     )
     labels = shared_catalog.sql(
-        "FROM neuron_labels WHERE place = 1 AND (family = 'range' OR variable = 'b')"
-        " AND NOT is_echo ORDER BY -effect, turn"
+        "FROM neuron_labels WHERE place = 1 AND (family = 'range' OR variable = 'b') AND NOT is_echo"
+        " ORDER BY -sum(contribution) OVER (PARTITION BY layer, neuron), turn"
     )
     expected = {}
     for row in labels:
@@ -26,21 +26,29 @@ def test_where_keeps_the_largest_effects(shared_catalog):
     assert [(neuron, list(texts)) for neuron, texts in bag.neurons.items()] == list(expected.items())[:7]
 
 
-def test_for_ranks_by_swing_times_lead_on_the_fitting_half(shared_catalog):
+@pytest.mark.parametrize(
+    ("condition", "slope", "direct"),
+    [("result % 10 = 3", "gradient", False), ("result = 6", "lead / norm_scale", True)],
+)
+def test_for_ranks_by_swing_times_gradient_on_the_fitting_half(shared_catalog, condition, slope, direct):
     expected = shared_catalog.sql(
-        """
+        f"""
         WITH leads AS (SELECT layer, neuron, token_id AS answer_id,
                            weight - avg(weight) OVER (PARTITION BY layer, neuron) AS lead
                        FROM neuron_weights WHERE is_answer)
         SELECT place, layer, neuron FROM activations JOIN prompts USING (a, b) JOIN predictions USING (place, a, b)
         JOIN neurons USING (place, layer, neuron) JOIN leads USING (layer, neuron, answer_id)
-        WHERE place = 0 AND NOT held_out AND result % 10 = 3 AND explained IS NOT NULL
-        GROUP BY ALL ORDER BY avg((value - fitting_mean) * lead / norm_scale) DESC LIMIT 6
+        JOIN neuron_gradients USING (place, layer, neuron, a, b)
+        WHERE place = 0 AND NOT held_out AND {condition} AND explained IS NOT NULL
+        GROUP BY ALL ORDER BY avg((value - fitting_mean) * {slope}) DESC LIMIT 4
         """
     )
-    bag = compose.for_prompts(shared_catalog, "result % 10 = 3", limit=6)
+    bag = compose.for_prompts(shared_catalog, condition, limit=4)
     assert list(bag.neurons) == [Neuron(**row) for row in expected]
-    assert bag.target_pairs == {(a, b) for a in range(20) for b in range(20) if (a + b) % 10 == 3}
+    assert ("direct path" in bag.recipe) == direct
+    assert bag.target_pairs == {
+        (row["a"], row["b"]) for row in shared_catalog.sql(f"FROM prompts WHERE {condition}")
+    }
 
 
 def test_a_prompts_bag_has_the_labels_that_are_active_on_it_at_its_places(shared_catalog):
@@ -71,7 +79,7 @@ def test_a_bag_is_saved_whole_and_replaced_only_when_asked(catalog):
     first = save_bag(catalog, name, compose.for_prompts(catalog, "a < 5", limit=4))
     assert load_bag(catalog, name) == first
     other = compose.where(catalog, "is_primary", limit=2)
-    with pytest.raises(NeuroncatError, match="--overwrite"):
+    with pytest.raises(NeuroncatError, match="`overwrite=`"):
         save_bag(catalog, name, other)
     assert save_bag(catalog, name, other, overwrite=True) == load_bag(catalog, name) != first
     delete_bag(catalog, name)
@@ -129,7 +137,11 @@ def test_exported_json_and_neuronpedia_list(catalog):
             "hook": "blocks.1.mlp.hook_post",
             "module": "model.layers.1.mlp.down_proj",
         }
-        | {"mean_activation": row["mean_activation"], "heuristics": [row["heuristic"]]}
+        | {
+            "mean_activation": row["mean_activation"],
+            "value": row["fitting_mean"],
+            "heuristics": [row["heuristic"]],
+        }
     ]
     [item] = json.loads(export(catalog, bag, "neuronpedia"))
     assert (item.keys(), item["layer"], item["index"]) == ({"modelId", "layer", "index"}, "1", "7")

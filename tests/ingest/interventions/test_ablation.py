@@ -9,11 +9,11 @@ from naive import answer_logits
 
 from neuroncat import Catalog, NeuroncatError
 from neuroncat.catalog import compose
-from neuroncat.catalog.bags import delete_bag, save_bag
+from neuroncat.catalog.bags import coverage, delete_bag, save_bag
 from neuroncat.catalog.export import SCRIPTS, export
 from neuroncat.catalog.merge import merge
 from neuroncat.catalog.store.schema import tables_with
-from neuroncat.ingest import Subject, ablate, ingest, record
+from neuroncat.ingest import Subject, ablate, ingest, record, shrink
 from neuroncat.ingest.progress import QUIET
 
 
@@ -25,9 +25,12 @@ def assert_results_match_plain_hooks(catalog, model, run):
     assert rows
     for row in rows:
         changes = {
-            (n["place"], n["layer"], n["neuron"]): lambda _, n=n, row=row: (
-                n["mean_activation"] * (row["mode"] == "mean")
-            )
+            (n["place"], n["layer"], n["neuron"]): lambda x, n=n, row=row: {
+                "mean": n["fitting_mean"],
+                "zero": 0,
+                "clamp": -2.5,
+                "scale": -2.5 * x,
+            }[row["mode"]]
             for n in neurons
             if n["arm"] == row["arm"] and n["priority"] <= row["size"]
         }
@@ -43,7 +46,7 @@ def assert_results_match_plain_hooks(catalog, model, run):
     return rows
 
 
-@pytest.mark.parametrize("mode", ["mean", "zero"])
+@pytest.mark.parametrize("mode", ["mean", "zero", "clamp", "scale"])
 def test_ablation_matches_plain_hooks(adder, trained, mode):
     save_bag(
         trained,
@@ -58,8 +61,11 @@ def test_ablation_matches_plain_hooks(adder, trained, mode):
             ],
         ),
     )
+    value = None if mode in ("mean", "zero") else -2.5
     for _ in range(2):
-        summary = ablate(trained, "top", on="a > 4", mode=mode, sizes=[3, 40], sample=12, progress=QUIET)
+        summary = ablate(
+            trained, "top", on="a > 4", mode=mode, value=value, sizes=[3, 40], sample=12, progress=QUIET
+        )
     rows = assert_results_match_plain_hooks(trained, adder[0], trained.run().run)
     assert len(rows) == sum(row["n"] for row in summary)  # the repeat stored nothing twice
     [worst] = (row for row in summary if (row["prompts"], row["arm"], row["size"]) == ("matching", "bag", 40))
@@ -105,8 +111,10 @@ def test_a_bag_applies_to_another_checkpoint_with_its_means(catalog, tmp_path):
         ablate(catalog, "base", run="narrow")
 
 
-@pytest.mark.parametrize("form", SCRIPTS)
-def test_each_script_reproduces_our_ablation(trained, tmp_path, form, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("form", "how"), list(zip(SCRIPTS, [{}, {"mode": "zero"}, {"mode": "scale", "value": 3}], strict=True))
+)
+def test_each_script_reproduces_our_ablation(trained, tmp_path, form, how, monkeypatch, capsys):
     name = '"""\'); raise SystemExit #'
     bag = save_bag(
         trained,
@@ -115,7 +123,7 @@ def test_each_script_reproduces_our_ablation(trained, tmp_path, form, monkeypatc
             trained, [(place, layer, n) for n in range(9) for layer in (1, 0) for place in (0, 1)]
         ),
     )
-    summary = ablate(trained, bag, on="b > 3", sample=6, progress=QUIET)
+    summary = ablate(trained, bag, on="b > 3", sample=6, **how, progress=QUIET)
     text = export(trained, bag, form, experiment=True)
     assert "import neuroncat" not in text
     (tmp_path / "script.py").write_text(text)
@@ -170,3 +178,50 @@ def test_merging_brings_runs_bags_and_results_once(catalog, trained, tmp_path):
         for source in (catalog, trained):
             assert joined.sql(query, run=source.run().run) == source.sql(query, run=source.run().run)
     assert joined.sql("SELECT DISTINCT bag FROM ablation_results WHERE run != 'tiny'") == [{"bag": "mine-2"}]
+
+
+def test_the_smallest_bag_reaches_the_fall_and_one_neuron_fewer_does_not(adder, trained, command):
+    bag = save_bag(trained, "large", compose.for_prompts(trained, "a < 6", limit=40))
+    rows, means = (
+        trained.sql("FROM prompts WHERE a < 6 AND NOT held_out"),
+        trained.neuron_values(bag.run, "fitting_mean"),
+    )
+
+    def right(size):
+        changes = {
+            neuron: lambda _, neuron=neuron: float(means[neuron]) for neuron in list(bag.neurons)[:size]
+        }
+        said = [answer_logits(adder[0], row, changes).argmax(1).tolist() for row in rows]
+        return sum(
+            ids[:-1] == row["answer_ids"] and not tiny.tokenizer().decode(ids[-1]).isdigit()
+            for ids, row in zip(said, rows, strict=True)
+        )
+
+    code, out, _ = command("bag", "shrink", "large", "small", "--fall", 0.5, "--db", trained.path)
+    size = len(trained.sql("FROM bag_neurons WHERE bag = 'small'"))
+    assert code == 0 and "others" in out and right(size) <= right(0) / 2 < right(size - 1)
+    with pytest.raises(NeuroncatError, match="the whole bag loses only"):
+        shrink(trained, bag.narrowed(None, 1), 1, progress=QUIET)
+
+
+def test_a_bag_whose_labels_cover_every_prompt_still_has_others(trained):
+    bag = save_bag(trained, "wide", compose.where(trained, "place = 0"))
+    assert coverage(trained, bag).values.min() > 0
+    assert {row["prompts"] for row in ablate(trained, bag, sample=5, progress=QUIET)} == {
+        "matching",
+        "others",
+    }
+
+
+def test_the_objects_of_a_replaced_run_are_refused(catalog, tmp_path):
+    old, bag = catalog.run(), compose.of_neurons(catalog, [(0, 1, 2)])
+    subject = Subject(catalog, old)
+    options = {"operands": "0-5", "template": "bare", "top": 2, "progress": QUIET}
+    ingest(tiny.model(seed=3), catalog, tokenizer=tiny.tokenizer(), name="tiny", overwrite=True, **options)
+    for use in (
+        lambda: record(catalog, [(0, 1, 40)], old, subject=subject),
+        lambda: save_bag(catalog, "stale", bag),
+        lambda: catalog.grids(run=old),
+    ):
+        with pytest.raises(NeuroncatError, match="has been replaced"):
+            use()

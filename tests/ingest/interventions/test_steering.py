@@ -7,17 +7,20 @@ from naive import answer_logits
 from neuroncat import NeuroncatError
 from neuroncat.catalog import compose
 from neuroncat.catalog.bags import save_bag
-from neuroncat.ingest import steer
+from neuroncat.ingest import Subject, steer
+from neuroncat.ingest.interventions.steered_variable import SteeredVariable
 from neuroncat.ingest.progress import QUIET
 
 
-@pytest.mark.parametrize("with_grids", [True, False])
-def test_steering_matches_plain_hooks(adder, trained, with_grids):
+@pytest.mark.parametrize(
+    ("with_grids", "mode", "scale"), [(True, "clamp", 1), (False, "clamp", 1.5), (False, "shift", 1)]
+)
+def test_steering_matches_plain_hooks(adder, trained, with_grids, mode, scale):
     chosen = trained.sql(
         f"SELECT place, layer, neuron FROM neurons WHERE place = 0 AND layer = 1 AND (has_grid OR {not with_grids})"
     )
     bag = save_bag(trained, "units", compose.of_neurons(trained, [tuple(row.values()) for row in chosen]))
-    summary = steer(trained, bag, [3, 8], progress=QUIET)
+    summary = steer(trained, bag, [3, 8], mode=mode, scale=scale, progress=QUIET)
     fitting = trained.sql("FROM prompts WHERE NOT held_out")
     activations = torch.stack(
         [tiny.plain_pass(adder[0], row["token_ids"] + row["answer_ids"])[1][1, -2] for row in fitting]
@@ -28,10 +31,15 @@ def test_steering_matches_plain_hooks(adder, trained, with_grids):
     rows = trained.sql("FROM steering_results JOIN prompts USING (run, a, b)")
     agree = []
     for row in rows:
-        shift = means[row["chosen"]] - means[row["result"] % 10]
-        logits = answer_logits(
-            adder[0], row, {neuron: lambda x, by=shift[neuron.neuron]: x + by for neuron in bag.neurons}
-        )
+        start = means[row["result"] % 10]
+        gap = scale * (means[row["chosen"]] - start)
+        changes = {
+            neuron: lambda x, start=start[neuron.neuron], by=gap[neuron.neuron]: (
+                (x if mode == "shift" else start) + by
+            )
+            for neuron in bag.neurons
+        }
+        logits = answer_logits(adder[0], row, changes)
         agree.append(
             row["said"] == (str(row["result"])[:-1] + tiny.tokenizer().decode(logits[-2].argmax())).strip(" ")
         )
@@ -49,5 +57,35 @@ def test_steering_matches_plain_hooks(adder, trained, with_grids):
         steer(trained, save_bag(trained, "tens", compose.of_neurons(trained, [(1, 1, 1)])), np.int64(3))
     with pytest.raises(NeuroncatError, match="not saved"):
         steer(trained, bag.narrowed(None, 3), 3)
-    with pytest.raises(NeuroncatError, match="`result` alone"):
-        steer(trained, bag, 1, "a % 10")
+    with pytest.raises(NeuroncatError, match="not an expression of a, b and result"):
+        steer(trained, bag, 1, "c % 10")
+
+
+@pytest.mark.parametrize(
+    ("variable", "place", "to", "expected"),
+    [
+        ("a % 10", 0, 3, lambda a, b: (3 + b) % 10),
+        ("a % 10 + b % 10 >= 10", 1, 0, lambda a, b: a // 10 + b // 10),
+        ("a % 10 + b % 10 >= 10", 1, 1, lambda a, b: a // 10 + b // 10 + 1),
+    ],
+)
+def test_an_operand_or_the_carry_is_followed_if_the_digit_is_what_it_would_be(
+    variable, place, to, expected, shared_catalog
+):
+    every = Subject(shared_catalog, "tiny").prompts(shared_catalog.problems(place=place)[0])
+    steered, words = SteeredVariable(shared_catalog, variable, every, [place]), tiny.tokenizer()
+    picked = np.array([at for at in range(len(every)) if steered.can_follow(at, to)])
+    problems = every.problems.take(picked)
+    assert len(picked) > 30
+    for digit in range(10):
+        predicted = np.full((len(picked), 3), words.encode(str(digit))[0])
+        followed = steered.followed(picked, np.full(len(picked), to), predicted, [])
+        assert followed.tolist() == (expected(problems.a, problems.b) == digit).tolist()
+
+
+def test_steering_an_operand_stores_what_it_set(trained):
+    bag = save_bag(trained, "all", compose.where(trained, "place = 0"))
+    [row] = steer(trained, bag, 3, "a", progress=QUIET)
+    stored = trained.sql("FROM steering_results")
+    assert row["n"] == len(stored) and row["before"] == 0
+    assert all(each["followed"] == (each["said"] == str(3 + each["b"])) for each in stored)

@@ -1,0 +1,101 @@
+"""Which heuristics the model uses: their ranking by contribution, and the stored replays that test it."""
+
+from typing import Literal
+
+from neuroncat.catalog.errors import NeuroncatError, check_count, option
+from neuroncat.catalog.heuristics import DIGIT_NAMES
+from neuroncat.catalog.store.reader import Catalog, RunName
+from neuroncat.catalog.store.rows import Rows
+from neuroncat.catalog.store.runs import Run
+
+COLUMNS = {
+    "heuristic": "heuristic, description, rules, labels, contribution, held_out_contribution, measured, low, high, control",
+    "family": "family, rules, labels, contribution, held_out_contribution",
+}
+REPLAY_LEGEND = (
+    "An empty place is the whole answer, and an empty count is all labels. A label on the result hands the model its"
+    " answer, so read each row of `labels` beside that of `operand_labels`."
+)
+
+
+def heuristics(
+    catalog: Catalog,
+    run: RunName = None,
+    place: int | None = None,
+    count: int = 10,
+    by: Literal["heuristic", "family"] = "heuristic",
+) -> Rows:
+    """The heuristics, or the families, that carry the most lead at a place; by default, at each of `open_places`.
+
+    A row stands for `rules` nearly equal heuristics. The leading ones are also `measured` exactly, beside a control.
+    """
+    check_count(count, option("count"))
+    if by not in COLUMNS:
+        raise NeuroncatError(f"{option('by')} is heuristic or family, not {by!r}")
+    with catalog.session():
+        check_contributions(run := catalog.run(run))
+        catalog.check_place(run, place or 0)
+        return catalog.sql(
+            f"SELECT place, {COLUMNS[by]} FROM {by}_contributions"
+            " WHERE run = $run AND list_contains($places::INT[], place) AND contribution IS NOT NULL"
+            f" QUALIFY row_number() OVER (PARTITION BY place ORDER BY contribution DESC, {by}) <= $count"
+            f" ORDER BY place, contribution DESC, {by}",
+            run=run.run,
+            places=list(open_places(catalog, run)) if place is None else [place],
+            count=count,
+        )
+
+
+def check_contributions(run: Run) -> None:
+    if run.method == 1:
+        raise NeuroncatError(
+            f"neuroncat 0.2.0 made run {run.run}, so it has no contributions: ingest the model again"
+        )
+
+
+def open_places(catalog: Catalog, run: Run) -> dict[int, str]:
+    """The places where the model has a choice of tokens, each in words, such as "the units digit"."""
+    rows = catalog.sql(
+        "SELECT place, bool_and(regexp_full_match(token, ' ?[0-9]')) AS digits, count(DISTINCT answer_id) AS choices"
+        " FROM predictions JOIN tokens USING (run) WHERE run = $run AND token_id = answer_id GROUP BY place ORDER BY place",
+        run=run.run,
+    )
+    names = [f"the {name} digit" for name in DIGIT_NAMES if all(row["digits"] for row in rows)]
+    names = (
+        ["the answer"]
+        if run.places == 1
+        else [*names, *(f"place {at}" for at in range(len(names), run.places))]
+    )
+    return {row["place"]: names[row["place"]] for row in rows if row["choices"] > 1}
+
+
+def stability(catalog: Catalog, run: RunName = None) -> Rows:
+    """At each place, the correlation of the labels' contributions between the two halves of the prompts."""
+    return catalog.sql(
+        "SELECT place, nullif(corr(contribution, held_out_contribution), 'nan') AS correlation FROM stored_labels"
+        " WHERE run = $run AND NOT is_echo GROUP BY place ORDER BY place",
+        run=catalog.run(run).run,
+    )
+
+
+def replay_results(catalog: Catalog, experiment: str) -> Rows:
+    return catalog.sql(
+        "SELECT place, arm, labels, accuracy, low, high, prompts FROM replay_results"
+        " WHERE experiment = $experiment ORDER BY turn",
+        experiment=experiment,
+    )
+
+
+def latest_replay(
+    catalog: Catalog, run: RunName = None, place: int | None = None, bag: str | None = None
+) -> Rows:
+    """The rows of the last replay of a run's labels, or of a bag's, that covers a place or else whole answers."""
+    with catalog.session():
+        found = catalog.sql(
+            "SELECT experiment FROM replay_results WHERE run = $run AND bag IS NOT DISTINCT FROM $bag"
+            " AND place IS NOT DISTINCT FROM $place ORDER BY created DESC LIMIT 1",
+            run=catalog.run(run).run,
+            bag=bag,
+            place=place,
+        )
+        return replay_results(catalog, found[0]["experiment"] if found else "")

@@ -1,0 +1,78 @@
+"""The variable that steering sets, and what it means for an answer to follow it.
+
+The variable is a SQL expression of a, b and the result. If it reads only the result, the model has followed when
+its answer has the chosen value. Otherwise each prompt has counterfactuals: the nearest prompts with the chosen
+value, by the fewest digits changed and then the smallest change. 36 + 59 without a carry is 30 + 59 or 36 + 53.
+The model has followed when it gives a counterfactual's tokens at the steered places.
+"""
+
+import re
+
+import numpy as np
+
+from neuroncat.catalog.errors import NeuroncatError, option
+from neuroncat.catalog.store.literals import listed
+from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.tasks.arithmetic import Problems
+from neuroncat.ingest.labels.groups import Grouping
+from neuroncat.ingest.prompts.tokens import STOP, Prompts
+
+
+class SteeredVariable:
+    def __init__(self, catalog: Catalog, text: str, prompts: Prompts, places: list[int]) -> None:
+        self.catalog, self.text, self.places = catalog, text, places
+        self.truth = self.of(prompts.problems)
+        self.of_result = not re.search(r"\b[ab]\b", text, re.IGNORECASE)
+        self.answers = prompts.written(STOP)[:, ::-1]  # [prompts, places]
+        self.operands = np.c_[prompts.problems.a, prompts.problems.b]
+        powers = 10 ** np.arange(len(str(np.abs(self.operands).max())))
+        self.digits = (self.operands[:, :, None] // powers % 10).reshape(len(prompts), -1)
+        forced = np.delete(self.answers, places, axis=1)
+        if self.of_result and Grouping.by(0 * self.truth, *forced.T).determines(self.truth):
+            raise NeuroncatError(
+                f"no token at the bag's places ({', '.join(map(str, places))}) can change {text}:"
+                f" pass another {option('variable')}"
+            )
+
+    def of(self, problems: Problems) -> np.ndarray:
+        return self._evaluate(a=problems.a, b=problems.b, result=problems.result)
+
+    def can_follow(self, prompt: int, goal: int) -> bool:
+        """Not if it has the value already, or if its counterfactuals have its own tokens at the steered places."""
+        if self.truth[prompt] == goal or self.of_result:
+            return self.truth[prompt] != goal
+        wanted = self._wanted(prompt, goal)
+        return bool(wanted) and self.answers[prompt, self.places].tolist() not in wanted
+
+    def followed(
+        self, picked: np.ndarray, goals: np.ndarray, predicted: np.ndarray, said: list[str]
+    ) -> np.ndarray:
+        """From the model's tokens [picked, places], and the answers that they make as text."""
+        if not self.of_result:
+            cases = zip(picked, goals, predicted[:, self.places].tolist(), strict=True)
+            return np.array([tokens in self._wanted(prompt, goal) for prompt, goal, tokens in cases])
+        followed = np.array([bool(re.fullmatch(r"[0-9]{1,18}", text)) for text in said])
+        numbers = np.array(said)[followed].astype(np.int64)
+        followed[followed.copy()] = self._evaluate(result=numbers) == goals[followed]
+        return followed
+
+    def _wanted(self, prompt: int, goal: int) -> list[list[int]]:
+        """Its counterfactuals' tokens at the steered places. One that differs in a token forced before them is no use."""
+        others = np.flatnonzero(self.truth == goal)
+        changed = (self.digits[others] != self.digits[prompt]).sum(1)
+        others = others[changed == changed.min()]
+        distance = np.abs(self.operands[others] - self.operands[prompt]).sum(1)
+        answers = self.answers[others[distance == distance.min()]]
+        forced = np.setdiff1d(np.arange(self.places[0], answers.shape[1]), self.places)
+        return answers[(answers[:, forced] == self.answers[prompt, forced]).all(1)][:, self.places].tolist()
+
+    def _evaluate(self, **columns: np.ndarray) -> np.ndarray:
+        rows = np.column_stack([*columns.values()])
+        query = f"SELECT ({self.text}\n) AS value FROM {listed(', '.join(columns), rows)} ORDER BY position"
+        try:
+            values = self.catalog.arrays(query)["value"]
+        except NeuroncatError as error:
+            raise NeuroncatError(f"{self.text!r} is not an expression of a, b and result: {error}") from error
+        if values.dtype.kind not in "iub" or len(values) != len(rows) or np.ma.is_masked(values):
+            raise NeuroncatError(f"{self.text!r} must give a whole number for each prompt; divide with //")
+        return values.astype(np.int64)
