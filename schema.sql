@@ -180,7 +180,7 @@ CREATE TABLE stored_measurements (
     measured FLOAT NOT NULL,            -- on held-out prompts; low and high bound a 95% interval
     low FLOAT,
     high FLOAT,
-    control FLOAT NOT NULL,             -- the same neurons moved as far, but by another prompt's labels
+    control FLOAT NOT NULL,             -- as many random neurons of the same layers, moved in the same way
     control_low FLOAT,
     control_high FLOAT
 );

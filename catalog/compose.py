@@ -101,9 +101,9 @@ def of_neurons(
     recipe: str = "a list of neurons",
 ) -> Bag:
     """These (place, layer, neuron), in the order given, each with its primary label."""
-    run, neurons = catalog.run(run), list(neurons)
-    among = f"SELECT place, layer, neuron FROM {listed('place, layer, neuron', neurons)}"
-    bag = Bag(run, {Neuron(*map(int, neuron)): () for neuron in neurons}, recipe)
+    run, members = catalog.run(run), list(map(Neuron.of, neurons))
+    among = f"SELECT place, layer, neuron FROM {listed('place, layer, neuron', members)}"
+    bag = Bag(run, dict.fromkeys(members, ()), recipe)
     bag.check_fits(run)
     bag.neurons.update(
         _labelled(catalog, run, None, None, f"is_primary AND (place, layer, neuron) IN ({among})")
@@ -133,7 +133,7 @@ def combine(operation: str, bags: Sequence[Bag]) -> Bag:
         neuron: tuple(dict.fromkeys(text for bag in bags for text in bag.neurons.get(neuron, ())))
         for neuron in kept
     }
-    recipe = f"{operation} of " + " and ".join(f"{bag.name} ({bag.recipe})" for bag in bags)
+    recipe = f"{operation} of " + " and ".join(f"{bag.name} ({bag.recipe})".lstrip() for bag in bags)
     sources = [first] if operation == "difference" else bags
     if not all(bag.target for bag in sources):
         return Bag(first.run, neurons, recipe)

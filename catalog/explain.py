@@ -14,7 +14,7 @@ import numpy as np
 
 from neuroncat.catalog.errors import NeedsModelError, NeuroncatError, check_count, option
 from neuroncat.catalog.store.reader import Catalog, RunName
-from neuroncat.catalog.store.rows import Row, Rows, printable
+from neuroncat.catalog.store.rows import Row, Rows, one_line, printable
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.tasks.arithmetic import Problems, parse_problem
 
@@ -56,6 +56,16 @@ class Explanation:
     tokens: list[TokenExplanation]  # in reading order
     live: bool  # the model was run, so every neuron and head is covered
 
+    @property
+    def headline(self) -> str:
+        problem = self.problem
+        asked = f"{problem.a[0]} {problem.operator.symbol} {problem.b[0]}"
+        verdict = "right" if self.correct else f"wrong, it is {problem.result[0]}"
+        return printable(f"{asked}: the model says {self.answer} ({verdict})")
+
+    def __repr__(self) -> str:
+        return one_line(f"Explanation of {self.headline}")
+
     def at(self, place: int) -> TokenExplanation:
         if not 0 <= place < len(self.tokens):
             raise NeuroncatError(f"this answer has places 0-{len(self.tokens) - 1}, not {place}")
@@ -69,14 +79,7 @@ class Explanation:
         return rows
 
     def describe(self, catalog: Catalog, count: int = COUNT) -> str:
-        problem, rows = self.problem, self.rows(catalog, count)
-        verdict = "right" if self.correct else f"wrong, it is {problem.result[0]}"
-        lines = [
-            printable(
-                f"{problem.a[0]} {problem.operator.symbol} {problem.b[0]}: the model says {self.answer} ({verdict})"
-            ),
-            READING,
-        ]
+        lines, rows = [self.headline, READING], self.rows(catalog, count)
         for at, token in enumerate(self.tokens):
             if any(earlier.token != earlier.right_token for earlier in self.tokens[:at]):
                 written = "".join(earlier.right_token for earlier in self.tokens[:at])
@@ -214,6 +217,9 @@ def _token_rows(token: TokenExplanation, count: int) -> list[Row]:
 def _add_labels(catalog: Catalog, explanation: Explanation, rows: Sequence[Row]) -> None:
     """Each label from its active side, in brackets if it does not call the neuron active on this prompt."""
     problem = explanation.problem
+    rows = [
+        row for row in rows if row["place"] < explanation.run.places
+    ]  # a longer answer's first tokens have none
     fits = catalog.fits(explanation.run, [(row["place"], row["layer"], row["index"]) for row in rows])
     for row, fit in zip(rows, fits, strict=True):
         labels = fit.real or fit.labels

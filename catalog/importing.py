@@ -51,7 +51,8 @@ def _from_json(catalog: Catalog, path: Path, content: dict[str, Any], named: Run
         )
     if named is None and (run.weights, run.operator) != (made["weights"], made["operator"]):
         raise NeuroncatError(
-            f"{path} was made from other weights or another operator than run {run.run}: to use it there, pass {option('run')}"
+            f"{path} was made from other weights or another operator than run {run.run}:"
+            f" to use it there, pass {option('run')}"
         )
     neurons = {
         Neuron(*(_whole(row[key]) for key in Neuron._fields)): tuple(map(str, row["heuristics"]))

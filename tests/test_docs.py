@@ -9,9 +9,12 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import nbformat
 import numpy as np
 import pytest
 import tiny
+from jupyter_client import AsyncKernelManager
+from nbclient import NotebookClient
 from typer.main import get_command
 
 from neuroncat import Catalog
@@ -171,6 +174,22 @@ def test_the_extensions_of_the_architecture_page(demo, monkeypatch):
     monkeypatch.setitem(running.METHODS, "head-knockout", found["silence"])
     [result] = running.study(demo, "head-knockout", top=2, sample=8, subject=subject)
     assert [row["measure"] for row in result.rows] == ["accuracy"]
+
+
+def test_the_example_notebook(demo, tmp_path_factory, monkeypatch):
+    notebook = nbformat.read(ROOT / "docs/example.ipynb", as_version=4)
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert not any(cell.outputs for cell in code)
+    for cell in code:
+        cell.source = shrunk(cell.source)
+    sockets = tmp_path_factory.mktemp("k")  # a socket's path must be short
+    monkeypatch.setenv("IPYTHONDIR", str(sockets))
+    kernel = AsyncKernelManager(transport="ipc", ip=str(sockets / "s"))
+    NotebookClient(notebook, kernel, timeout=300).execute(cleanup_kc=True)
+    for cell in code:
+        # A failing `_repr_html_` would not stop the notebook: it would add an error, and fall back on plain text.
+        assert "error" not in [output.output_type for output in cell.outputs], cell.source
+        assert {"text/html", "application/vnd.plotly.v1+json"} & set(cell.outputs[-1].data), cell.source
 
 
 def test_every_command_and_ingest_option_is_documented():

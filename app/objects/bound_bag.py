@@ -10,7 +10,7 @@ from neuroncat.catalog.bags import Bag, delete_bag, save_bag, show_bag
 from neuroncat.catalog.compose import combine
 from neuroncat.catalog.export import export
 from neuroncat.catalog.store.reader import Catalog, RunName
-from neuroncat.catalog.store.rows import Rows, html_block, one_line
+from neuroncat.catalog.store.rows import Rows, html_block
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -25,7 +25,7 @@ class BoundBag(Bag):
     @property
     def rows(self) -> Rows:
         """A row for each neuron, with the labels that brought it in."""
-        columns = ["layer", "neuron", "place", "effect", "explained", "heuristics"]
+        columns = ["layer", "neuron", "place", "contribution", "effect", "explained", "heuristics"]
         return Rows(({name: row[name] for name in columns} for row in show_bag(self.catalog, self)), columns)
 
     def save(self, name: str, overwrite: bool = False) -> "BoundBag":
@@ -71,11 +71,6 @@ class BoundBag(Bag):
 
     def __eq__(self, other: object) -> bool:
         return recast(self, Bag) == other
-
-    def __repr__(self) -> str:
-        return one_line(
-            f"Bag {self.name or '(unsaved)'}: {len(self):,} neurons of {self.run.run}, {self.recipe}"
-        )
 
     def _repr_html_(self) -> str:
         return html_block(repr(self), self.rows)

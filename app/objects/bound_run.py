@@ -4,19 +4,19 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from neuroncat.app.objects import recast
 from neuroncat.app.objects.bound_bag import BoundBag
 from neuroncat.app.objects.bound_neuron import Address, BoundNeuron, addressed
 from neuroncat.app.objects.findings import BoundExplanation, StudyReport
 from neuroncat.app.objects.loaded_model import LoadedModel
-from neuroncat.catalog import compose, summary
+from neuroncat.catalog import compose, summary, usage
 from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.explain import explain
 from neuroncat.catalog.importing import read_bag
 from neuroncat.catalog.store.reader import Catalog
-from neuroncat.catalog.store.rows import Rows, html_block, one_line
+from neuroncat.catalog.store.rows import Rows, html_block
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.studies.results import Result, list_studies
 
@@ -84,8 +84,14 @@ class BoundRun(Run):
             query = query.strip().removesuffix(";")
             return self.catalog.sql(f"WITH {', '.join(narrowed)} FROM ({query}\n)", **parameters)
 
+    def heuristics(
+        self, place: int | None = None, count: int = 10, by: Literal["heuristic", "family"] = "heuristic"
+    ) -> Rows:
+        """The heuristics, or the families, that carry the most of the answer's lead."""
+        return usage.heuristics(self.catalog, self, place, count, by)
+
     def important_neurons(self, per_place: int = 6) -> Rows:
-        """The labelled neurons with the largest effects at each place, with their primary labels."""
+        """At each place, the neurons whose labels carry the most lead, with their primary labels."""
         return summary.important_neurons(self.catalog, self, per_place)
 
     def explain(self, prompt: str) -> BoundExplanation:
@@ -119,11 +125,6 @@ class BoundRun(Run):
 
     def __hash__(self) -> int:
         return hash(recast(self, Run))
-
-    def __repr__(self) -> str:
-        return one_line(
-            f"Run {self.run}: {self.accuracy:.0%} right on {self.prompts:,} prompts, by {self.model}"
-        )
 
     def _repr_html_(self) -> str:
         warnings = summary.warnings(self.catalog, self)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from neuroncat.catalog.explain import COUNT, Explanation
 from neuroncat.catalog.store.reader import Catalog
-from neuroncat.catalog.store.rows import Rows, html_block, one_line
-from neuroncat.catalog.studies.results import Result, compact
+from neuroncat.catalog.store.rows import Rows, html_block
+from neuroncat.catalog.studies.results import Result
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -26,9 +26,6 @@ class BoundExplanation(Explanation):
         """The same as the command prints it, with how to read it."""
         return self.describe(self.catalog, count)
 
-    def __repr__(self) -> str:
-        return one_line(f"Explanation of {self.text().splitlines()[0]}")
-
     def _repr_html_(self) -> str:
         return html_block(self.text())
 
@@ -41,9 +38,3 @@ class StudyReport(Result):
         from neuroncat.app.study_figures import figures
 
         return figures(self)
-
-    def __repr__(self) -> str:
-        return one_line(f"Study {self.title}, on {self.run or self.model}: {len(self.rows):,} rows")
-
-    def _repr_html_(self) -> str:
-        return html_block(repr(self), self.caption, *self.notes, compact(self.digest))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from neuroncat.app.objects import recast
+from neuroncat.app.objects.bound_bag import BoundBag
 from neuroncat.app.objects.bound_neuron import Address, BoundNeuron, addressed
 from neuroncat.app.objects.findings import BoundExplanation, StudyReport
 from neuroncat.catalog.bags import Bag, designs
@@ -39,6 +40,7 @@ class LoadedModel:
         *,
         on: str | None = None,
         mode: designs.Mode = "mean",
+        value: float | None = None,
         sizes: int | Sequence[int] | None = None,
         sample: int = designs.SAMPLE,
         seed: int = 0,
@@ -46,12 +48,20 @@ class LoadedModel:
         """Accuracy without a saved bag, and without each of its two controls, on held-out prompts.
 
         `on` is a SQL condition for the prompts that count as matching. `sample` of those are taken, and as many
-        others. Each of the `sizes` ablates the bag's first so many neurons.
+        others. Each of the `sizes` ablates the bag's first so many neurons. `value` is for "clamp" and "scale".
         """
         from neuroncat.ingest import ablate
 
         return ablate(
-            self.catalog, _saved(bag), on=on, mode=mode, sizes=sizes, sample=sample, seed=seed, **self._shared
+            self.catalog,
+            _saved(bag),
+            on=on,
+            mode=mode,
+            value=value,
+            sizes=sizes,
+            sample=sample,
+            seed=seed,
+            **self._shared,
         )
 
     def steer(
@@ -60,13 +70,58 @@ class LoadedModel:
         to: int | Sequence[int],
         variable: str = "result % 10",
         *,
+        mode: Literal["clamp", "shift"] = "clamp",
+        scale: float = 1.0,
         sample: int = 100,
         seed: int = 0,
     ) -> Rows:
-        """Shift a saved bag's neurons towards each chosen value of `variable`: how often does the answer follow?"""
+        """Move a saved bag's neurons towards each chosen value of `variable`: how often does the answer follow?"""
         from neuroncat.ingest import steer
 
-        return steer(self.catalog, _saved(bag), to, variable, sample=sample, seed=seed, **self._shared)
+        return steer(
+            self.catalog,
+            _saved(bag),
+            to,
+            variable,
+            mode=mode,
+            scale=scale,
+            sample=sample,
+            seed=seed,
+            **self._shared,
+        )
+
+    def replay(
+        self,
+        bag: str | Bag | None = None,
+        *,
+        place: int | None = None,
+        labels: int | Sequence[int] | None = None,
+        sample: int = 200,
+        seed: int = 0,
+    ) -> Rows:
+        """Accuracy with every neuron replaced by what the labels predict: all, the best so many, or a saved bag's."""
+        from neuroncat.ingest import replay
+
+        bag = None if bag is None else _saved(bag)
+        return replay(self.catalog, bag, place=place, labels=labels, sample=sample, seed=seed, **self._shared)
+
+    def shrink(
+        self, bag: Bag, fall: float, *, on: str | None = None, sample: int = designs.SAMPLE, seed: int = 0
+    ) -> BoundBag:
+        """The fewest of a bag's first neurons whose removal loses the share `fall` of the matching right answers."""
+        from neuroncat.ingest import shrink
+
+        smaller = shrink(
+            self.catalog,
+            bag,
+            fall,
+            on=on,
+            sample=sample,
+            seed=seed,
+            subject=self.subject,
+            progress=self._progress,
+        )
+        return recast(smaller, BoundBag, catalog=self.catalog)
 
     def explain(self, prompt: str) -> BoundExplanation:
         """What every neuron and head adds to each token of one answer. The prompt need not be in the grid."""
@@ -92,7 +147,7 @@ class LoadedModel:
         heads: str | Sequence[plans.Head] | None = None,
         to: Literal["logits", "queries", "keys", "values"] | None = None,
         senders: Literal["heads", "mlps"] | None = None,
-        mode: designs.Mode | None = None,
+        mode: Literal["mean", "zero"] | None = None,
         from_layer: int | None = None,
         pairs: str | Path | None = None,
         overwrite: bool = False,

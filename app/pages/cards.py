@@ -8,7 +8,6 @@ from markupsafe import Markup
 
 from neuroncat.app.pages.parts import link, number, percent, tag
 from neuroncat.app.pages.view import View
-from neuroncat.app.thumbnails import thumbnail
 from neuroncat.catalog.browse import grids_of, neurons_in
 from neuroncat.catalog.store.rows import Row
 from neuroncat.catalog.tasks.arithmetic import find_operator
@@ -57,7 +56,7 @@ def gallery(view: View, rows: Sequence[Row], footer: Callable[[Row], str] = stre
         place, layer, index = neuron
         name = neuron_name(layer, index) + ("" if place == view.place else f", place {place}")
         if grid := grids.get(neuron):
-            picture = tag("img", src=thumbnail(grid), alt=f"The grid of {name}", kind="picture")
+            picture = tag("img", src=grid.thumbnail(), alt=f"The grid of {name}", kind="picture")
         else:
             picture = tag("span", tag("span", "No stored grid", kind="quiet"), kind="picture")
         words = tag("b", name), tag("span", label_words(row)), tag("span", footer(row), kind="quiet")

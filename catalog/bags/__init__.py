@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from neuroncat.catalog.errors import NeuroncatError, check_count, option
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog, RunName
-from neuroncat.catalog.store.rows import Rows
+from neuroncat.catalog.store.rows import Rows, one_line
 from neuroncat.catalog.store.runs import Run, now
 from neuroncat.catalog.tasks.arithmetic import Problems, find_operator
 from neuroncat.catalog.writer import check_name, insert, remove_everywhere
@@ -20,6 +20,11 @@ class Neuron(NamedTuple):
     place: int
     layer: int
     neuron: int
+
+    @classmethod
+    def of(cls, given: Any) -> "Neuron":
+        """From a (place, layer, neuron), or from an object that has those attributes."""
+        return cls(*map(int, (given.place, given.layer, given.neuron) if hasattr(given, "place") else given))
 
 
 Pair = tuple[int, int]
@@ -33,6 +38,11 @@ class Bag:
     target: str | None = None  # the prompts that it was made for, in words
     target_pairs: frozenset[Pair] = frozenset()  # and as (a, b): the words may be a stranger's, and never run
     name: str = ""
+
+    def __repr__(self) -> str:
+        return one_line(
+            f"Bag {self.name or '(unsaved)'}: {len(self):,} neurons of {self.run.run}, {self.recipe}"
+        )
 
     def __len__(self) -> int:
         return len(self.neurons)

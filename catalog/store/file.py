@@ -31,7 +31,9 @@ LARGE_BYTES = 400_000_000
 _TURN = threading.RLock()
 _SANDBOX = (
     "SET search_path = 'system.main,neuroncat.main'; SET enable_external_access = false;"
-    "SET python_enable_replacements = false; SET enable_progress_bar = false; SET lock_configuration = true"
+    "SET python_enable_replacements = false;"
+    "PRAGMA disable_progress_bar;"  # as a SET, it fails in a Jupyter that lacks ipywidgets
+    "SET lock_configuration = true"
 )
 
 

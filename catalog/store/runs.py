@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from neuroncat.catalog.store.rows import one_line
+
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M"
 METHOD = 2  # raise it with any change that gives the same model and settings other numbers
 
@@ -50,6 +52,11 @@ class Run:
     method: int = METHOD
     tokenizer: str | None = None
     start_token: bool = True
+
+    def __repr__(self) -> str:
+        return one_line(
+            f"Run {self.run}: {self.accuracy:.0%} right on {self.prompts:,} prompts, by {self.model}"
+        )
 
     @property
     def side(self) -> int:

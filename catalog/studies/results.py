@@ -8,7 +8,7 @@ import numpy as np
 
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.store.reader import Catalog
-from neuroncat.catalog.store.rows import Row, Rows, printable
+from neuroncat.catalog.store.rows import Row, Rows, html_block, one_line, printable
 from neuroncat.catalog.studies.plans import STUDIES, Options, Study
 
 TABLES = ("study_results", "patching_effects", "head_sources")
@@ -84,6 +84,12 @@ class Result:
     def caption(self) -> str:
         drawn = ", of which the strongest is shown" if self.tables["patching_effects"] else ""
         return f"{self.study.question} Control: {self.study.control}{drawn}."
+
+    def __repr__(self) -> str:
+        return one_line(f"Study {self.title}, on {self.run or self.model}: {len(self.rows):,} rows")
+
+    def _repr_html_(self) -> str:
+        return html_block(repr(self), self.caption, *self.notes, compact(self.digest))
 
     def describe(self) -> str:
         lines = map(printable, [f"{self.title}, on {self.run or self.model}", self.caption, *self.notes])

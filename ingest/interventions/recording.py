@@ -32,7 +32,7 @@ def record(
     It takes a sweep of the grid for each place, however few the neurons. Their labels stay as they are.
     """
     check_writable(catalog.path)
-    run, wanted = catalog.run(run), sorted({Neuron(*neuron) for neuron in neurons})
+    run, wanted = catalog.run(run), sorted(set(map(Neuron.of, neurons)))
     for place, layer, neuron in wanted:
         catalog.check_place(run, place)
         catalog.check_neuron(run, layer, neuron)

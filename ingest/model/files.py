@@ -1,10 +1,10 @@
 """A model's, adapter's or tokenizer's files, in a folder or on the hub."""
 
-import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Self
 
 import xxhash
@@ -89,7 +89,7 @@ def reading(name: str) -> Iterator[None]:
     """The libraries' many ways of failing on a file, as one line."""
     try:
         yield
-    except (pickle.UnpicklingError, EOFError) as error:
+    except (UnpicklingError, EOFError) as error:
         raise NeuroncatError(
             f"cannot load {name}: its .bin file is damaged, or holds more than weights"
         ) from error

@@ -141,7 +141,7 @@ class PlaceContributions:
         return leader
 
     def _measure(self, best: np.ndarray, leader: np.ndarray) -> np.ndarray:
-        """[6, leaders]: the fall in the lead with its interval, and the same for the control.
+        """[6, leaders]: the fall in the lead with its interval, and the same with random neurons moved alike.
 
         Neurons are set to their intact values less their swings. Subtracting a swing as the model runs would take
         it out twice wherever one of these neurons feeds another.
@@ -152,18 +152,22 @@ class PlaceContributions:
         prompts = self.prompts.take(order[strata.prompts]).cut_after(self.place)
         seen = read_activations(self.runner, prompts, prompts.at_place(0), sites(network, "neurons"))
         intact = torch.cat(list(seen.values()), dim=1).float().cpu().numpy()
-        strangers = np.random.default_rng([self.seed, 3]).integers(len(order), size=len(prompts))
-        arms = [
-            holds[:, some] - holds.mean(1, keepdims=True, dtype=np.float32)
-            for some in (strata.prompts, strangers)
-        ]
+        centred = holds[:, strata.prompts] - holds.mean(1, keepdims=True, dtype=np.float32)
+        shuffled = np.random.default_rng([self.seed, 3]).permutation(network.width)
 
-        def without(rule: int, centred: np.ndarray) -> Treatment:
+        def without(rule: int, control: bool) -> Treatment:
             neurons, swings = self.labels.take((leader[self.labels.rule] == rule) & ~self.is_echo).swings(
                 centred
             )
-            addresses = np.c_[0 * neurons, *np.divmod(neurons, network.width)]
-            return neuron_edits(prompts, addresses, intact[:, neurons] - swings)
+            layer, neuron = np.divmod(neurons, network.width)
+            neuron = shuffled[neuron] if control else neuron
+            return neuron_edits(
+                prompts, np.c_[0 * layer, layer, neuron], intact[:, layer * network.width + neuron] - swings
+            )
 
-        lead = treat(self.runner, prompts, (without(rule, arm) for arm in arms for rule in best)).lead[..., 0]
-        return np.concatenate([strata.interval(falls) for falls in np.split(lead[0] - lead[1:], len(arms))])
+        lead = treat(
+            self.runner, prompts, (without(rule, control) for control in (False, True) for rule in best)
+        ).lead
+        return np.concatenate(
+            [strata.interval(falls) for falls in np.split(lead[0, :, 0] - lead[1:, :, 0], 2)]
+        )

@@ -6,7 +6,6 @@ import pytest
 from PIL import Image
 
 from neuroncat.app import figures, plots
-from neuroncat.app.thumbnails import thumbnail
 from neuroncat.catalog import survey
 from neuroncat.catalog.portrait import portrait
 from neuroncat.catalog.store.grids import Grid
@@ -34,6 +33,6 @@ def test_text_in_a_figure_is_never_a_tag_and_downloads_as_it_was():
 
 def test_a_thumbnail_has_a_going_up_and_zero_in_the_middle_of_its_colours():
     values = np.array([[2, -2], [0, np.nan]], np.float32)
-    png = base64.b64decode(thumbnail(Grid(values, np.arange(2), np.arange(2))).partition(",")[2])
+    png = base64.b64decode(Grid(values, np.arange(2), np.arange(2)).thumbnail().partition(",")[2])
     (zero, missing), (high, low) = np.array(Image.open(io.BytesIO(png)).convert("RGBA")).tolist()
     assert (zero, high, low, missing[3]) == ([247, 247, 247, 255], [103, 0, 31, 255], [5, 48, 97, 255], 0)

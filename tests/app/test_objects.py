@@ -48,6 +48,7 @@ def test_a_neuron_is_layer_then_neuron_then_place(run, catalog):
     assert neuron.labels == catalog.sql(query, n=neuron.neuron) != []
 
     plain = compose.of_neurons(catalog, [(1, 0, neuron.neuron)])
+    assert compose.of_neurons(catalog, [neuron]) == plain
     for listed in ([neuron], [address], plain.neurons):
         assert run.bag(neurons=listed) == plain
     bag = run.bag(neurons=[address[:2]], place=1)
@@ -150,6 +151,13 @@ def test_everything_prints_briefly_and_shows_as_a_table_or_picture(run):
         assert "<table" in shown._repr_html_() or "<img" in shown._repr_html_()
     assert "first 50 of 192 rows" in rows._repr_html_()
     assert repr(run.explain("3 + 4")).startswith("<Explanation of 3 + 4: the model says")
+
+
+def test_the_functions_take_neuron_objects_and_their_records_print_briefly(run, catalog):
+    bare = some_neuron(run, "NOT has_grid")
+    assert ingest.record(catalog, [bare], progress=QUIET) == [(1, 0, bare.neuron)]
+    for record in (catalog.run(), compose.where(catalog, "true"), ingest.explain(catalog, "3 + 4")):
+        assert len(repr(record)) < 210
 
 
 def test_text_from_a_catalog_is_escaped(run):
