@@ -1,4 +1,4 @@
-"""The figures of stored studies and of comparisons, for the app, the report or a notebook."""
+"""The figures of stored studies, replays and comparisons, for the app, the report or a notebook."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,8 +7,9 @@ import numpy as np
 import plotly.graph_objects as go
 
 from neuroncat.app import plots
-from neuroncat.app.plots import BLUE, GREY, PALETTE, RED, SKY
+from neuroncat.app.plots import BLUE, GREY, ORANGE, PALETTE, RED, SKY
 from neuroncat.catalog.store.rows import Row, printable
+from neuroncat.catalog.studies import error_steps
 from neuroncat.catalog.studies.results import SHOWN, Result
 
 Figures = dict[str, go.Figure]  # by heading
@@ -19,6 +20,12 @@ def figures(result: Result) -> Figures:
     if effects := result.tables["patching_effects"]:
         return _patching(effects, result.digest)
     rows = result.tables["study_results"]
+    if result.study.name == "errors":
+        return {
+            f"Place {place}: {step.question}": error_step(step)
+            for place in error_steps.places(rows)
+            for step in error_steps.steps(rows, place)
+        }
     if any(row["layer"] is not None for row in rows):
         return {
             f"The answer's token at place {place}": _by_layer(own)
@@ -37,6 +44,34 @@ def figures(result: Result) -> Figures:
     if sources := result.tables["head_sources"]:
         drawn["The strongest heads, by source"] = _sources(sources)
     return drawn
+
+
+def error_step(step: error_steps.Step) -> go.Figure:
+    """One step of the study `errors`, beside its control."""
+    names, (measured, control) = [_label(row["name"]) for row in step.drawn], step.series
+    traces = [_dots(control, names, step.drawn, CONTROL, SKY), _dots(measured, names, step.drawn, VALUE, RED)]
+    return _listing(traces, step.drawn[0]["measure"], len(names)).update_xaxes(
+        range=[-0.02, 1.02], tickformat=".0%"
+    )
+
+
+def replay(rows: list[Row]) -> go.Figure:
+    """One place of `usage.latest_replay`: accuracy as labels are added, between the means and the intact model."""
+    arms = _grouped(({**row, "kept": str(row["labels"] or "all")} for row in rows), "arm")
+    figures, traces = ("accuracy", "low", "high"), []
+    for arm, name, colour in (("labels", "labels", BLUE), ("operand_labels", "operand labels", ORANGE)):
+        traces.append(_line(name, arms[arm], "kept", figures, colour).update(mode="lines+markers"))
+    drawn = plots.figure(traces, "labels kept, the best first", "accuracy", 370, xaxis={"type": "category"})
+    for arm, name, edge, side in (
+        ("intact", "intact model", "low", "top"),
+        ("means", "every neuron at its mean", "high", "bottom"),
+    ):
+        [row] = arms[arm]
+        drawn.add_hrect(row["low"], row["high"], fillcolor=GREY, opacity=0.18, line_width=0, layer="below")
+        drawn.add_hline(row["accuracy"], line={"color": GREY, "dash": "dot", "width": 1.4})
+        beside = {"xref": "paper", "x": 0.93, "y": row[edge], "yanchor": side, "showarrow": False}
+        drawn.add_annotation(text=f"{name}: {row['accuracy']:.0%}", **beside)
+    return drawn.update_yaxes(range=[0, 1.03], tickformat=".0%")
 
 
 def overlap(rows: list[Row]) -> go.Figure:

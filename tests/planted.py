@@ -25,6 +25,10 @@ def model(neurons, writes=None):
         wanted = [[values("".join(row[: end + 1])) for end in range(len(row))] for row in rows]
         return torch.cat([output.new_tensor(wanted), output[..., len(neurons) :]], dim=-1)
 
+    def refuse_packing(_, __, keywords):
+        if keywords.get("position_ids") is not None:
+            raise ValueError("the planted neurons read each row as one prompt")
+
     mlp = made.model.layers[LAYER].mlp
     for index, digit in (writes or {}).items():
         unembed = (made.lm_head.weight * made.model.norm.weight).detach()[
@@ -32,6 +36,7 @@ def model(neurons, writes=None):
         ]
         mlp.down_proj.weight.data[:, index] = 0 if digit is None else torch.linalg.pinv(unembed)[:, digit]
     made.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].tolist()))
+    made.model.register_forward_pre_hook(refuse_packing, with_kwargs=True)
     mlp.act_fn.register_forward_hook(activation)
     mlp.up_proj.register_forward_hook(
         lambda _, __, output: output.index_fill(-1, torch.arange(len(neurons)), 1)

@@ -65,6 +65,12 @@ STUDIES = {
             "right answers with the same token",
             "from_layer",
         ),
+        _of_neurons(
+            "errors",
+            "Which prompts go wrong, which neurons misfire there, and does mending them help?",
+            "the other prompts, and as many random neurons of the same layers",
+            "top",
+        ),
         Study(
             "path-patching",
             "What reaches the logits, or chosen heads, with no other head in between?",
@@ -99,7 +105,7 @@ STUDIES = {
 class Options:
     sample: int = SAMPLE  # pairs or prompts in each half
     seed: int = 0
-    top: int | None = None  # components to patch exactly, key heads, or heuristics
+    top: int | None = None  # components to patch exactly, key heads, heuristics, or neurons
     heads: tuple[Head, ...] | None = None  # in place of the key heads
     to: str = "logits"
     senders: str = "heads"

@@ -9,6 +9,7 @@ import numpy as np
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row, Rows, html_block, one_line, printable
+from neuroncat.catalog.studies import error_steps
 from neuroncat.catalog.studies.plans import STUDIES, Options, Study
 
 TABLES = ("study_results", "patching_effects", "head_sources")
@@ -93,12 +94,26 @@ class Result:
 
     def describe(self) -> str:
         lines = map(printable, [f"{self.title}, on {self.run or self.model}", self.caption, *self.notes])
-        return "\n".join(lines) + "\n\n" + (compact(self.digest).to_table() if self.rows else "")
+        return "\n".join(lines) + "\n\n" + (self._findings() if self.rows else "")
+
+    def _findings(self) -> str:
+        if self.study.name == "errors":
+            return error_steps.as_text(self.tables["study_results"])
+        return compact(self.digest).to_table()
 
 
 def list_studies(catalog: Catalog) -> Rows:
     """In the order in which they were made."""
     return catalog.sql("SELECT * EXCLUDE (notes) FROM studies ORDER BY created, experiment")
+
+
+def stored_results(catalog: Catalog, run: str | None) -> dict[str, Result]:
+    """Those on a run and on pairs files, by experiment, the oldest first."""
+    with catalog.session():
+        found = [
+            row for row in list_studies(catalog) if row["run"] in (run, None) and row["study"] in STUDIES
+        ]
+        return {row["experiment"]: Result.load(catalog, row["experiment"]) for row in found}
 
 
 def is_stored(catalog: Catalog, experiment: str) -> bool:

@@ -23,6 +23,7 @@ from neuroncat.ingest.model.network import UnservedError
 from neuroncat.ingest.progress import CONSOLE, Progress
 from neuroncat.ingest.studies import (
     circuits,
+    diagnosis,
     failures,
     head_knockouts,
     neuron_knockouts,
@@ -41,6 +42,7 @@ METHODS: dict[str, Callable[[Context], Findings]] = {
     "heuristic-knockout": neuron_knockouts.by_heuristic,
     "prompt-knockout": neuron_knockouts.by_prompt,
     "failures": failures.failures,
+    "errors": diagnosis.errors,
     "path-patching": patching.path_patching,
     "head-knockout": head_knockouts.head_knockout,
     "transfer": head_knockouts.transfer,
