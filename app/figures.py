@@ -11,7 +11,7 @@ import plotly.graph_objects as go
 
 from neuroncat.app import plots
 from neuroncat.app.plots import BLUE, DOWN, GREY, ORANGE, PALETTE, RED, SKY, UP
-from neuroncat.catalog import bags, survey
+from neuroncat.catalog import bags, misfires, survey
 from neuroncat.catalog.breakdown import Breakdown
 from neuroncat.catalog.portrait import Portrait
 from neuroncat.catalog.store.grids import Grid
@@ -29,6 +29,13 @@ def accuracy(catalog: Catalog, run: RunName = None, mark: Problems | None = None
         arrow = {"ax": -18, "ay": -18, "arrowhead": 2, "arrowwidth": 2, "arrowcolor": "#111111"}
         drawn.add_annotation(x=mark.b[0], y=mark.a[0], text="", **arrow)
     return drawn
+
+
+def errors(catalog: Catalog, place: int = 0, run: RunName = None) -> go.Figure:
+    """Where the token at one place is wrong, given the right tokens before it."""
+    run = catalog.run(run)
+    grid = Grid.of(run, catalog.problems(run, place)[0], misfires.wrong_tokens(catalog, run, place))
+    return _yes_or_no(grid, run, "wrong token", {"right": "#cfe3f2", "wrong": RED})
 
 
 def families(catalog: Catalog, place: int = 0, run: RunName = None) -> go.Figure:

@@ -7,7 +7,7 @@ from itertools import compress
 from typing import Any
 
 from sqlalchemy import ColumnElement, Select, and_, column, func, literal, or_, select, table, true, tuple_
-from sqlalchemy.types import Integer, String
+from sqlalchemy.types import Boolean, Float, Integer, String
 
 from neuroncat.catalog import compose
 from neuroncat.catalog.bags import Bag, Neuron, recipe_of
@@ -21,6 +21,7 @@ from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.tasks.arithmetic import Problems, parse_problem
 
 LAYER, NEURON, HEURISTIC = column("layer", Integer), column("neuron", Integer), column("heuristic", String)
+TURN = column("turn", Integer)
 Condition = ColumnElement[bool]
 # Each order's key, largest first.
 ORDERS = {
@@ -73,7 +74,7 @@ class Filter:
         lists = {"family": self.families, "variable": self.variables}
         conditions: list[Condition] = [column(name).in_(values) for name, values in lists.items() if values]
         if self.heuristic is not None:
-            conditions.append(self.heuristic == HEURISTIC)
+            conditions.append(HEURISTIC == self.heuristic)  # noqa: SIM300
         if self.search.strip() and not _neuron_search(self.search) and not self._prompt:
             conditions.append(_heuristic_search(self.search))
         return conditions
@@ -81,7 +82,7 @@ class Filter:
     @property
     def on_fit(self) -> list[Condition]:
         """Conditions that suit both `stored_labels` and `neuron_labels`."""
-        wanted = column("explained") >= self.strength, column("turn") == 1, column("is_echo")
+        wanted = column("explained", Float) >= self.strength, TURN == 1, column("is_echo", Boolean)
         conditions = list(compress(wanted, (self.strength, self.primary, self.echoes)))
         if problem := self._prompt:
             here = self._of_run, column("a") == int(problem.a[0]), column("b") == int(problem.b[0])
@@ -133,12 +134,11 @@ def find_neurons(
     """
     if order not in ORDERS:
         raise NeuroncatError(f"unknown order {order!r}: choose from {', '.join(ORDERS)}")
-    turn = column("turn")
     neurons = wanted.rows(
         "stored_neurons", LAYER, NEURON, *map(column, ("effect", "explained", "direct_logit"))
     )
-    first = func.min(turn).label("turn"), func.arg_min(column("explained"), turn).label("strength")
-    carried = func.sum(column("contribution")).label("contribution")
+    first = func.min(TURN).label("turn"), func.arg_min(column("explained"), TURN).label("strength")
+    carried = func.sum(column("contribution", Float)).label("contribution")
     hits = wanted.labels(LAYER, NEURON, carried, *first).group_by(LAYER, NEURON)
     join = "JOIN" if wanted.asks_for_labels else "LEFT JOIN"
     by_key = "key DESC NULLS LAST, turn IS NULL, effect DESC, layer, neuron"
@@ -230,20 +230,38 @@ def neurons_in(rows: Sequence[Row]) -> list[Neuron]:
 
 
 def find_heuristics(catalog: Catalog, wanted: Filter) -> Rows:
-    """The heuristics of the matching labels, first those that carry the most lead."""
+    """The heuristics of the matching labels, first those that carry the most lead.
+
+    Nearly equal rules share a line, as in `heuristic_contributions`, under the matching one that carries most.
+    A measurement is of a whole line, so a line that the filter cuts has none.
+    """
     figures = {
-        "neurons": func.count(),
+        "labels": func.count(),
         "best": func.max(column("explained")),
         "contribution": func.sum(column("contribution")),
     }
-    counted = wanted.labels(HEURISTIC, *(value.label(name) for name, value in figures.items())).group_by(
-        HEURISTIC
-    )
+    counted = wanted.labels(HEURISTIC, *(value.label(name) for name, value in figures.items()))
     return catalog.sql(
-        f"SELECT description, heuristic, family, variable, prompts, {', '.join(figures)} FROM heuristics"
-        f" JOIN ({as_text(counted)}) USING (heuristic) WHERE run = $run"
-        " ORDER BY contribution DESC NULLS LAST, neurons DESC, heuristic",
+        f"""
+        WITH lines AS (
+            SELECT coalesce(leader, heuristic) AS line, count(*) AS rules, sum(labels)::BIGINT AS labels,
+                first(heuristic ORDER BY leader IS NOT NULL, contribution DESC NULLS LAST, heuristic) AS heuristic,
+                max(best) AS best, sum(contribution) AS contribution
+            FROM ({as_text(counted.group_by(HEURISTIC))})
+            LEFT JOIN (FROM heuristic_leaders WHERE run = $run AND place = $place AND NOT $echoes) USING (heuristic)
+            GROUP BY 1
+        ), whole AS (
+            SELECT heuristic AS line, labels, measured, low, high, control FROM heuristic_contributions
+            WHERE run = $run AND place = $place AND NOT $echoes
+        )
+        SELECT description, heuristic, family, variable, prompts, rules, labels, best, contribution,
+            measured, low, high, control
+        FROM lines LEFT JOIN whole USING (line, labels) JOIN (FROM heuristics WHERE run = $run) USING (heuristic)
+        ORDER BY contribution DESC NULLS LAST, labels DESC, heuristic
+        """,
         run=wanted.run.run,
+        place=wanted.place,
+        echoes=wanted.echoes,
     )
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import streamlit as st
 
@@ -10,6 +10,7 @@ from neuroncat.app import figures
 from neuroncat.app.pages import cards, jobs, parts, saving
 from neuroncat.app.pages import view as address
 from neuroncat.app.pages.parts import code, link, number, percent
+from neuroncat.app.pages.terms import TERMS
 from neuroncat.app.pages.view import View
 from neuroncat.catalog import bags, browse, compose
 from neuroncat.catalog.bags import Bag, designs
@@ -138,7 +139,7 @@ def _results(view: View, done: list[dict[str, Any]]) -> None:
     if not done:
         parts.notice("This bag has not been ablated.")
         return
-    wording = "{created:%Y-%m-%d %H:%M:%S} UTC: set to {mode} in {run}, on {matching}"
+    wording = "{created:%Y-%m-%d %H:%M:%S} UTC: mode {mode} in {run}, on {matching}"
     words = {row["experiment"]: wording.format(**row) for row in done}
     rows = designs.results(view.catalog, st.selectbox("Result", words, format_func=words.__getitem__))
     left, right = st.columns(2, gap="large")
@@ -159,17 +160,27 @@ def _results(view: View, done: list[dict[str, Any]]) -> None:
 
 
 def _ablate(view: View, bag: Bag) -> None:
-    left, middle, right = st.columns([3, 1, 1])
+    left, middle, beside, right = st.columns([4, 1.4, 1.2, 1.8])
     own = (
         "Default: the prompts that it was made for" if bag.target else "Default: where its labels are active"
     )
     on = left.text_input("Matching prompts, as a SQL condition on `prompts`", placeholder=own).strip() or None
-    mode = middle.selectbox("Set neurons to", ["mean", "zero"])
+    mode = middle.selectbox("Mode", get_args(designs.Mode), help=TERMS["mode"])
+    value = beside.number_input("Value", value=2.0, step=0.5) if mode in ("clamp", "scale") else None
     sample = right.number_input("Prompts of each kind", 1, 100_000, designs.SAMPLE)
 
     def work(ingest: Any, subject: Any, progress: Any) -> None:
         if on:
             console.try_condition(view.catalog, on, "prompts", bag.run.run)
-        ingest.ablate(view.catalog, bag, on=on, mode=mode, sample=sample, subject=subject, progress=progress)
+        ingest.ablate(
+            view.catalog,
+            bag,
+            on=on,
+            mode=mode,
+            value=value,
+            sample=sample,
+            subject=subject,
+            progress=progress,
+        )
 
     jobs.offer(view, "Ablate", ("ablate", bag.name), work)

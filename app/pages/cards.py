@@ -9,6 +9,7 @@ from markupsafe import Markup
 from neuroncat.app.pages.parts import link, number, percent, tag
 from neuroncat.app.pages.view import View
 from neuroncat.catalog.browse import grids_of, neurons_in
+from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.rows import Row
 from neuroncat.catalog.tasks.arithmetic import find_operator
 
@@ -42,12 +43,33 @@ def cell_link(view: View) -> str:
     return view.link("prompt") + "&prompt=" + quote(prompt_words(view, "{y}", "{x}"), safe="{}")
 
 
-def strength_and_effect(row: Row) -> str:
+def strength_and_contribution(row: Row) -> str:
+    """A neuron that has no contribution, as in a run of 0.2.0, shows its effect."""
     strength = "" if row["strength"] is None else f"strength {percent(row['strength'])} · "
-    return f"{strength}effect {number(row['effect'], '.2g')}"
+    measure = "effect" if row["contribution"] is None else "contribution"
+    return f"{strength}{measure}\N{NO-BREAK SPACE}{number(row[measure], '.2g')}"
 
 
-def gallery(view: View, rows: Sequence[Row], footer: Callable[[Row], str] = strength_and_effect) -> None:
+def measurement(row: Row) -> str:
+    """Of a row of `heuristic_contributions` that has one."""
+    measured, low, high, control = (
+        number(row[key], "z.2f") for key in ("measured", "low", "high", "control")
+    )
+    doubt = (
+        "" if row["low"] is not None and row["low"] > row["control"] else ", which it does not clearly beat"
+    )
+    return f"measured {measured} ({low} to {high}); random neurons {control}{doubt}"
+
+
+def picture(grid: Grid | None, alt: str) -> Markup:
+    if grid:
+        return tag("img", src=grid.thumbnail(), alt=alt, kind="picture")
+    return tag("span", tag("span", "No stored grid", kind="quiet"), kind="picture")
+
+
+def gallery(
+    view: View, rows: Sequence[Row], footer: Callable[[Row], str] = strength_and_contribution
+) -> None:
     """A card for each row of `browse.describe`, which opens its neuron."""
     neurons = neurons_in(rows)
     grids = grids_of(view.catalog, view.run, neurons)
@@ -55,10 +77,7 @@ def gallery(view: View, rows: Sequence[Row], footer: Callable[[Row], str] = stre
     for neuron, row in zip(neurons, rows, strict=True):
         place, layer, index = neuron
         name = neuron_name(layer, index) + ("" if place == view.place else f", place {place}")
-        if grid := grids.get(neuron):
-            picture = tag("img", src=grid.thumbnail(), alt=f"The grid of {name}", kind="picture")
-        else:
-            picture = tag("span", tag("span", "No stored grid", kind="quiet"), kind="picture")
+        drawn = picture(grids.get(neuron), f"The grid of {name}")
         words = tag("b", name), tag("span", label_words(row)), tag("span", footer(row), kind="quiet")
-        cards.append(link(view.neuron_link(layer, index, place=place), picture, *words, kind="card"))
+        cards.append(link(view.neuron_link(layer, index, place=place), drawn, *words, kind="card"))
     st.html(tag("div", *cards, kind="gallery"))

@@ -107,10 +107,11 @@ def _table(view: View, rows: Rows, key: str) -> list[Neuron]:
     columns = {
         "layer": figure("Layer"),
         "neuron": figure("Neuron", format="%d"),
-        "label": st.column_config.TextColumn("Label", help=TERMS["label"], width="large"),
+        "label": st.column_config.TextColumn("Label", help=TERMS["label"], width=330),
         "family": st.column_config.TextColumn("Family", help=TERMS["family"]),
         "strength": share("Strength", help=TERMS["strength"], width=110),
         "explained": share("Explained", help=TERMS["explained"], width=110),
+        "contribution": figure("Contribution", help=TERMS["contribution"], format="%.4f"),
         "effect": figure("Effect", help=TERMS["effect"], format="%.4f"),
         "rank": figure("Rank", help=TERMS["rank"]),
         "direct_logit": figure("Direct logit", help=TERMS["direct logit"], format="%.3f"),
@@ -136,7 +137,7 @@ def _bag(view: View, wanted: Filter, selected: list[Neuron]) -> None:
         parts.note(f"From the {len(selected)} ticked neurons.")
         saving.save_form(view, "ticked", lambda: compose.of_neurons(view.catalog, selected, view.run))
     else:
-        parts.note("From the matching neurons with the largest effects.")
+        parts.note("From the matching neurons with the largest contributions.")
         saving.save_form(
             view,
             "filtered",

@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 import streamlit as st
+from markupsafe import Markup
 
 from neuroncat.app import figures
 from neuroncat.app.pages import cards, parts
 from neuroncat.app.pages.gallery_page import heuristic_filter
 from neuroncat.app.pages.terms import TERMS
 from neuroncat.app.pages.view import View, remembered
-from neuroncat.catalog import browse, survey
+from neuroncat.catalog import browse, carriers, survey
 from neuroncat.catalog.store.rows import Rows
 
 GALLERY = 12
@@ -18,13 +19,14 @@ GALLERY = 12
 def show(view: View) -> None:
     parts.title(
         "Heuristics",
-        "A heuristic is a condition on a, b and the result. Click one to see its prompts and neurons.",
+        "A heuristic is a condition on a, b and the result. Those that carry the most come first:"
+        " click one to see its prompts and neurons.",
     )
     with view.catalog.session():
         wanted = heuristic_filter(view)
         if rows := remembered(browse.find_heuristics, view.catalog, wanted):
             _table(rows, f"rules-{hash(wanted)}")
-            parts.note(f"Heuristics that match at place {view.place}: {len(rows):,}")
+            parts.note(f"Heuristics that match at place {view.place}: {sum(row['rules'] for row in rows):,}")
         else:
             parts.notice("No heuristic matches at this place.")
         if chosen := st.query_params.get("heuristic", rows[0]["heuristic"] if rows else None):
@@ -38,18 +40,23 @@ def _table(rows: Rows, key: str) -> None:
 
     figure = st.column_config.NumberColumn
     columns = {
-        "description": st.column_config.TextColumn("Heuristic", width="large"),
-        "family": st.column_config.TextColumn("Family", help=TERMS["family"]),
-        "prompts": figure("Prompts", help="How many of the run's prompts match.", format="localized"),
-        "neurons": figure("Neurons", help="How many have it as any of their labels.", format="localized"),
-        "best": figure("Best strength", help=TERMS["strength"], format="%.2f"),
-        "contribution": figure("Contribution", help=TERMS["contribution"], format="%.3f"),
+        "description": st.column_config.TextColumn("Heuristic", width=370),
+        "family": st.column_config.TextColumn("Family", help=TERMS["family"], width=105),
+        "rules": figure("Rules", help="Nearly equal rules share a line, and its figures.", width=55),
+        "labels": figure(
+            "Labels", help="How many labels are one of these rules.", format="localized", width=65
+        ),
+        "best": figure("Best strength", help=TERMS["strength"], format="%.2f", width=100),
+        "contribution": figure("Contribution", help=TERMS["contribution"], format="%.3f", width=95),
+        "measured": figure("Measured", help=TERMS["measured"], format="%.3f", width=80),
+        "control": figure("Control", help=TERMS["control"], format="%.3f", width=70),
     }
     st.dataframe(
         rows.frame()[list(columns)],
         column_config=columns,
         hide_index=True,
         height=270,
+        placeholder="–",
         key=key,
         on_select=open_clicked,
         selection_mode="single-cell",
@@ -59,9 +66,9 @@ def _table(rows: Rows, key: str) -> None:
 def _rule(view: View, heuristic: str, echoes: bool) -> None:
     reach = survey.reach(view.catalog, heuristic, view.run, view.place)
     wanted = browse.Filter(view.run, view.place, heuristic=heuristic, echoes=echoes)
-    rows, total = remembered(browse.find_neurons, view.catalog, wanted, "strength", GALLERY)
+    rows, total = remembered(browse.find_neurons, view.catalog, wanted, "contribution", GALLERY)
     drawn, _ = remembered(
-        browse.find_neurons, view.catalog, replace(wanted, with_grid=True), "strength", GALLERY
+        browse.find_neurons, view.catalog, replace(wanted, with_grid=True), "contribution", GALLERY
     )
     parts.section(f"When {reach.rule.english}")
     left, right = st.columns([2, 3], gap="large")
@@ -76,12 +83,26 @@ def _rule(view: View, heuristic: str, echoes: bool) -> None:
             }
         )
         st.code(reach.rule.sql, language="sql", wrap_lines=True)
+        if not echoes:
+            _nearly_equal(view, heuristic)
         some = reach.examples()
         links = [cards.prompt_link(view, *each) for each in zip(some.a, some.b, some.result, strict=True)]
         parts.note("A sample of its prompts:")
         st.html(parts.tag("div", *links, kind="gallery"))
     everything = parts.link(view.link("neurons", heuristic=heuristic, echoes=echoes), f"Browse all {total:,}")
     parts.section(
-        "Its neurons", f"Those {'with a stored grid ' * bool(drawn)}that it describes best. ", everything, "."
+        "Its neurons",
+        f"Those {'with a stored grid ' * bool(drawn)}in which it carries the most. ",
+        everything,
+        ".",
     )
     cards.gallery(view, drawn or rows)
+
+
+def _nearly_equal(view: View, heuristic: str) -> None:
+    if rows := carriers.nearly_equal(view.catalog, view.run, view.place, heuristic):
+        links = (
+            parts.link(view.link("heuristics", heuristic=row["heuristic"]), row["description"])
+            for row in rows
+        )
+        parts.note("Nearly equal: ", Markup("; ").join(links), ".")

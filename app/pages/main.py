@@ -10,6 +10,7 @@ import streamlit as st
 
 from neuroncat.app.pages import (
     bag_page,
+    error_page,
     gallery_page,
     head_page,
     heuristic_page,
@@ -35,6 +36,7 @@ PAGES: list[tuple[str, str, Callable[[View], None]]] = [
     ("Neuron", "center_focus_strong", neuron_page.show),
     ("Heuristics", "rule", heuristic_page.show),
     ("Prompt", "calculate", prompt_page.show),
+    ("Errors", "troubleshoot", error_page.show),
     ("Heads", "visibility", head_page.show),
     ("Bags", "shopping_bag", bag_page.show),
     ("Studies", "science", study_page.show),

@@ -119,7 +119,7 @@ def _labels(view: View, of: Portrait) -> None:
         )
         return
     parts.table(
-        ["Label", "SQL", "Family", ">Strength", ">Adds", ">Overlap"],
+        ["Label", "SQL", "Family", ">Strength", ">Adds", ">Overlap", ">Contribution"],
         (
             [
                 link(
@@ -128,6 +128,7 @@ def _labels(view: View, of: Portrait) -> None:
                 ),
                 *(code(rule.sql), label["family"]),
                 *(percent(label[key]) for key in ("explained", "added", "overlap")),
+                number(label["contribution"], ".2g"),
             ]
             for label, rule in zip(of.labels, of.rules, strict=True)
         ),

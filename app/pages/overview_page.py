@@ -1,9 +1,9 @@
-"""Overview: what a heuristic neuron is, how well the model does, and how far to trust the labels."""
+"""Overview: which heuristics the model uses, how well it does, and how far to trust the labels."""
 
 import streamlit as st
 
 from neuroncat.app import figures
-from neuroncat.app.pages import cards, parts
+from neuroncat.app.pages import account, cards, parts
 from neuroncat.app.pages.parts import code, link, percent, term
 from neuroncat.app.pages.view import View
 from neuroncat.catalog import browse, summary, survey
@@ -30,6 +30,7 @@ def show(view: View) -> None:
         )
         for warning in summary.warnings(catalog, run):
             parts.notice(warning, kind="warning")
+        account.show(view)
         _examples(view)
 
         parts.section("The whole run")
@@ -74,10 +75,9 @@ def show(view: View) -> None:
 
 def _examples(view: View) -> None:
     parts.section(
-        "What is a heuristic neuron?",
+        "The clearest heuristic neurons",
         "Each square is one neuron's activation on every prompt: a runs up, b runs across, red is positive, blue "
-        "negative, and grey has no prompt. Many neurons follow a simple rule, a heuristic, which shows as stripes or "
-        "blocks. ",
+        "negative, and grey has no prompt. A heuristic shows as stripes or blocks. ",
         term("Strength"),
         " is how much of the picture the rule explains. These are the clearest of their kinds, so most are less tidy: ",
         link(view.link("neurons"), "browse them all"),

@@ -8,8 +8,7 @@ from neuroncat.app.pages.view import View, choice, remembered
 from neuroncat.catalog.compare import Comparison, compare
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows, printable
-from neuroncat.catalog.studies.plans import STUDIES
-from neuroncat.catalog.studies.results import Result, compact, list_studies
+from neuroncat.catalog.studies.results import Result, compact, stored_results
 
 
 def show(view: View) -> None:
@@ -29,19 +28,13 @@ def show(view: View) -> None:
 def stored(catalog: Catalog, run: str | None) -> bool:
     """Offers the results on this run and on pairs files, and says whether there are any."""
     parts.title("Studies", "Chosen on one half of the prompts and measured on the other, with 95% intervals.")
-    if results := remembered(_results, catalog, run):
+    if results := remembered(stored_results, catalog, run):
         names = {
             code: printable(result.title + ("" if result.run else f", on {result.model}"))
             for code, result in results.items()
         }
         _study(results[choice("Study", "study", list(results), format_func=names.get)])
     return bool(results)
-
-
-def _results(catalog: Catalog, run: str | None) -> dict[str, Result]:
-    with catalog.session():
-        own = [row for row in list_studies(catalog) if row["run"] in (run, None) and row["study"] in STUDIES]
-        return {row["experiment"]: Result.load(catalog, row["experiment"]) for row in own}
 
 
 def _compared(catalog: Catalog, first: str, second: str, place: int) -> Comparison:

@@ -25,6 +25,11 @@ TERMS = {
     "|gradient × (activation − its mean)|.",
     "contribution": "The lead, in logits, that a label carries: the mean of gradient × the swing that it predicts. "
     "A neuron and those that it feeds both count, so contributions overlap.",
+    "measured": "The fall in the lead, on held-out prompts, when a rule's labels are really taken out of their "
+    "neurons. Only the leading heuristics are measured.",
+    "control": "The same fall when as many random neurons of the same layers are moved in the same way.",
+    "replay": "The model's accuracy on held-out prompts when each neuron is set to what the labels kept predict, "
+    "and a neuron with none of them to its mean.",
     "mean ± s.d.": "Of its activation, over all prompts of this place.",
     "rank": "1 has the largest effect in its layer and place.",
     "direct logit": "What it adds straight to the token's logit, leaving out paths through later layers.",
@@ -34,12 +39,19 @@ TERMS = {
     "It is measured on held-out prompts, so it can fall below zero.",
     "echo": "A label that only repeats the answer tokens already written, such as a range of results at the units digit. "
     "Echoes are left out of every ranking and figure unless you ask for them.",
+    "mode": "mean and zero set the neurons to that. clamp sets them to a value, and scale multiplies them by it.",
     "arm": "bag: its own neurons. random: as many from the same layers. "
     "like effect: as many with like effects and other labels.",
     "logit change": "The mean change in the right tokens' logits, summed over the answer.",
 }
 
-CONTROLS = {"on": "Matching prompts", "sample": "Prompts of each kind", "limit": "At most", "run": "Run"}
+CONTROLS = {
+    "on": "Matching prompts",
+    "sample": "Prompts of each kind",
+    "limit": "At most",
+    "run": "Run",
+    "value": "Value",
+}
 
 
 def control_name(keyword: str) -> str:

@@ -8,9 +8,12 @@ from html import unescape
 import pytest
 from streamlit.testing.v1 import AppTest
 
+from neuroncat.app import plots, study_figures
 from neuroncat.app.pages import main, sql_page
-from neuroncat.catalog import compose
+from neuroncat.catalog import compose, usage
 from neuroncat.catalog.bags import bag_names, load_bag, save_bag
+from neuroncat.catalog.studies import error_steps
+from neuroncat.catalog.studies.results import stored_results
 from neuroncat.ingest import ingest
 from neuroncat.ingest.progress import QUIET
 
@@ -110,6 +113,49 @@ def test_a_neuron_is_recorded_and_added_to_a_bag(catalog):
     labelled(page.button, "Save bag").click().run()
     new = load_bag(catalog, "threes")
     assert list(new.neurons) == [*old.neurons, (0, row["layer"], row["neuron"])] and new.target == old.target
+
+
+def test_the_overview_replays_the_labels_and_draws_the_stored_figures(catalog):
+    page = visit(catalog, "Overview")
+    best = usage.heuristics(catalog, place=1, count=1)[0]
+    assert f"When {best['description']}contribution {best['contribution']:.2f}" in words(page)
+    assert "Replay of the tens digit" not in words(page)
+    assert "Replay of the tens digit" in words(finish_job(page, "Replay the labels"))
+    rows = [row for row in usage.latest_replay(catalog, place=1) if row["place"] == 1]
+    drawn = {
+        (row["series"], row["labels kept, the best first"]): row["accuracy"]
+        for row in plots.data_of(study_figures.replay(rows))
+    }
+    stored = {(row["arm"], row["labels"]): row["accuracy"] for row in rows}
+    assert drawn["labels", "all"] == stored["labels", None]
+    assert drawn["operand labels", "25"] == stored["operand_labels", 25]
+
+
+def test_the_overview_draws_a_run_without_contributions(catalog):
+    with catalog.session(write=True) as connection:
+        connection.exec_driver_sql("UPDATE runs SET method = 1")
+    page = visit(catalog, "Overview")
+    assert "has no contributions" in words(page) and "clearest" in words(page) and not errors(page)
+
+
+def test_the_errors_page_runs_its_study_and_shows_each_step(catalog):
+    with catalog.session(write=True) as connection:
+        connection.exec_driver_sql("UPDATE predictions SET predicted_id = if(a < 5, 0, answer_id)")
+    page = finish_job(visit(catalog, "Errors", place="0"), "Study the errors")
+    [result] = stored_results(catalog, "tiny").values()
+    steps = error_steps.steps(result.tables["study_results"], 0)
+    assert len(page.get("plotly_chart")) == 1 + len(steps) == 4
+    assert "a is from 0 to 4" in words(page) and "neurons are judged on all prompts" in words(page)
+    assert all("".join(row.values()) in words(page) for step in steps for row in step.table)
+
+
+def test_a_bag_is_scaled_by_the_value_given(catalog):
+    save_bag(catalog, "some", compose.where(catalog, "layer = 1", limit=3))
+    page = visit(catalog, "Bags")
+    labelled(page.selectbox, "Mode").set_value("scale").run()
+    labelled(page.number_input, "Value").set_value(-1.5).run()
+    assert "mode scale" in labelled(finish_job(page, "Ablate").selectbox, "Result").options[0]
+    assert catalog.sql("SELECT DISTINCT value FROM ablation_neurons") == [{"value": -1.5}]
 
 
 def test_a_prompt_outside_the_grid_runs_the_model_only_when_asked(shared_catalog):

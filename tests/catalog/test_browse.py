@@ -6,7 +6,7 @@ import pytest
 
 from neuroncat import NeuroncatError
 from neuroncat.app.pages.view import remembered
-from neuroncat.catalog import browse, compose, survey
+from neuroncat.catalog import browse, carriers, compose, survey, usage
 from neuroncat.catalog.bags import bag_names, save_bag
 from neuroncat.catalog.browse import Filter, find_neurons
 from neuroncat.catalog.heuristics import OneOf, Range, Residues
@@ -85,10 +85,40 @@ def test_a_prompt_of_another_operator_is_refused(shared_catalog):
         find_neurons(shared_catalog, Filter(shared_catalog.run(), search="6 x 7"))
 
 
-def test_a_heuristic_has_its_neurons_and_its_prompts(shared_catalog):
-    wanted = Filter(shared_catalog.run())
-    for row in browse.find_heuristics(shared_catalog, wanted)[:3]:
-        assert find_neurons(shared_catalog, replace(wanted, heuristic=row["heuristic"]))[1] == row["neurons"]
+def test_the_heuristics_are_the_lines_of_the_ranking_and_a_filter_cuts_them(shared_catalog):
+    wanted, ranking = (
+        Filter(shared_catalog.run(), place=1),
+        usage.heuristics(shared_catalog, place=1, count=999),
+    )
+    lines = {row["heuristic"]: row for row in browse.find_heuristics(shared_catalog, wanted)}
+    assert list(lines) == [row["heuristic"] for row in ranking]
+    for row in ranking:
+        for name in ("rules", "labels", "contribution", "measured", "control"):
+            assert lines[row["heuristic"]][name] == pytest.approx(row[name])
+        assert len(carriers.nearly_equal(shared_catalog, wanted.run, 1, row["heuristic"])) == row["rules"] - 1
+
+    leader = next(row["heuristic"] for row in ranking if row["rules"] > 1 and row["measured"] is not None)
+    for text in (leader, carriers.nearly_equal(shared_catalog, wanted.run, 1, leader)[0]["heuristic"]):
+        [line] = browse.find_heuristics(shared_catalog, alone := replace(wanted, heuristic=text))
+        assert (line["heuristic"], line["rules"], line["measured"]) == (text, 1, None)
+        assert line["labels"] == find_neurons(shared_catalog, alone)[1]
+
+
+def test_a_carrier_shows_its_prompts_and_the_top_neuron_that_it_carries_most_in(shared_catalog):
+    found = [each for each in carriers.leading(shared_catalog, shared_catalog.run(), 0) if each.neuron]
+    assert found
+    for carrier in found:
+        text = carrier.row["heuristic"]
+        labels = shared_catalog.sql(
+            "FROM neuron_labels WHERE place = 0 AND is_top AND heuristic = $text", text=text
+        )
+        best = max(labels, key=lambda row: row["contribution"])
+        assert np.array_equal(carrier.grid.values, shared_catalog.grid(best["layer"], best["neuron"]).values)
+        assert np.array_equal(carrier.prompts.values, survey.reach(shared_catalog, text).grid.values)
+
+
+def test_a_heuristic_has_its_prompts(shared_catalog):
+    for row in browse.find_heuristics(shared_catalog, Filter(shared_catalog.run()))[:3]:
         reach = survey.reach(shared_catalog, row["heuristic"])
         prompts = shared_catalog.arrays(f"FROM prompts WHERE {row['heuristic']} ORDER BY a, b")
         assert (

@@ -1,0 +1,92 @@
+"""The opening of the Overview: which heuristics carry each digit, and whether the labels are enough."""
+
+import streamlit as st
+from markupsafe import Markup
+
+from neuroncat.app import study_figures
+from neuroncat.app.pages import cards, jobs, parts
+from neuroncat.app.pages.parts import link, number, tag, term
+from neuroncat.app.pages.view import View, remembered
+from neuroncat.catalog import carriers, usage
+from neuroncat.catalog.carriers import Carrier
+from neuroncat.catalog.errors import NeuroncatError
+
+
+def show(view: View) -> None:
+    try:
+        usage.check_contributions(view.run)
+    except NeuroncatError as error:
+        parts.failure(error, kind="info")
+        return
+    if not (places := remembered(usage.open_places, view.catalog, view.run)):
+        return
+    parts.section(
+        "Which heuristics does the model use?",
+        "Many neurons follow a simple rule, a heuristic, but only some rules move the answer. A rule's ",
+        term("contribution"),
+        " is how far its neurons lift the right token, in logits, and it is ",
+        term("measured"),
+        " by taking the rule out of them. ",
+        term("Replay"),
+        " asks whether the rules are enough: it replaces every neuron by what its labels predict.",
+    )
+    replays = {place: usage.latest_replay(view.catalog, view.run, place) for place in places}
+    for place, name in places.items():
+        left, right = st.columns(2, gap="large")
+        with left:
+            _carriers(view, place, name)
+        with right:
+            if rows := [row for row in replays[place] if row["place"] == place]:
+                parts.chart(study_figures.replay(rows), f"Replay of {name}")
+            elif place == min(at for at in places if not replays[at]):
+                _offer_replay(view)
+    parts.note(
+        "The pictures have a cell for each prompt, with a running up and b across. A label on the result hands the"
+        " model its answer, so replay can beat the intact model: read it beside the labels that name only the operands.",
+    )
+
+
+def _carriers(view: View, place: int, name: str) -> None:
+    found = remembered(carriers.leading, view.catalog, view.run, place)
+    more = link(view.link("heuristics", place=place), "See all")
+    heading = tag("h3", f"What carries {name}", kind="heading")
+    key = tag("p", "Each rule's prompts, in red, and its leading neuron. ", more, kind="quiet")
+    nothing = tag("p", "No heuristic carries any of the lead.")
+    st.html(
+        tag("div", heading, key, *([_carrier(view, each) for each in found] or [nothing]), kind="carriers")
+    )
+
+
+def _carrier(view: View, carrier: Carrier) -> Markup:
+    row, place = carrier.row, carrier.row["place"]
+    address = view.link("heuristics", place=place, heuristic=row["heuristic"])
+    prompts = link(address, cards.picture(carrier.prompts, "The rule's prompts"), kind="card")
+    neuron = cards.picture(None, "")
+    if carrier.neuron:
+        name, opened = (
+            cards.neuron_name(*carrier.neuron[1:]),
+            view.neuron_link(*carrier.neuron[1:], place=place),
+        )
+        neuron = link(opened, cards.picture(carrier.grid, f"The grid of {name}"), kind="card")
+    figures = [f"contribution {number(row['contribution'], 'z.2f')}, over {row['labels']:,} labels"]
+    if row["measured"] is not None:
+        figures.append(cards.measurement(row))
+    words = tag(
+        "div",
+        link(address, tag("b", f"When {row['description']}")),
+        *(tag("p", line, kind="quiet") for line in figures),
+    )
+    return tag("div", prompts, neuron, words, kind="carrier")
+
+
+def _offer_replay(view: View) -> None:
+    parts.notice("The labels have not been replayed here yet.")
+    jobs.offer(
+        view,
+        "Replay the labels",
+        "replay",
+        lambda ingest, subject, progress: ingest.replay(
+            view.catalog, run=view.run, subject=subject, progress=progress
+        ),
+    )
+    st.code(view.command("replay"), language="bash", wrap_lines=True)
