@@ -30,7 +30,7 @@ ORDERS = {
     "strength": "strength",
     "explained": "explained",
     "direct logit": "direct_logit",
-    "position": "-layer",
+    "position": "[-layer, -neuron]",
 }
 
 

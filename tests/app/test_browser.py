@@ -78,8 +78,14 @@ def downloaded(tab, button):
 
 
 def test_filter_open_a_neuron_build_a_bag_and_download_it(browser, catalog):
-    expected = compose.where(catalog, "family = 'range' AND layer = 1", place=0)
-    _, layer, neuron = next(iter(expected.neurons))
+    family = catalog.sql(
+        "SELECT family FROM neuron_labels WHERE place = 0 AND layer = 1 AND is_top AND NOT is_echo"
+        " GROUP BY ALL ORDER BY count(*) DESC, family"
+    )[0]["family"]
+    expected = compose.where(catalog, f"family = '{family}' AND layer = 1", place=0)
+    _, layer, neuron = next(
+        each for each in expected.neurons if len(catalog.grids(neurons=[each[1:]]).values)
+    )
     with served(browser, catalog.path) as tab:
         tab.goto("/neurons")
         settle(tab, "Neurons")
@@ -87,11 +93,11 @@ def test_filter_open_a_neuron_build_a_bag_and_download_it(browser, catalog):
         tab.keyboard.press("Enter")
         expect(tab.get_by_text("48 neurons")).to_be_visible()
         tab.get_by_role("combobox", name="Family").click()
-        tab.get_by_role("option", name="range").click()
+        tab.get_by_role("option", name=family, exact=True).click()
         tab.keyboard.press("Escape")
         expect(tab.get_by_text(f"{len(expected)} neurons")).to_be_visible()
 
-        tab.locator(".nc-card").first.click()
+        tab.locator(".nc-card:has(img)").first.click()
         settle(tab, f"L{layer} N{neuron}")
         chart = tab.locator(".st-key-chart-measured-activation")
         cells = list(csv.DictReader(downloaded(tab, chart.get_by_role("button", name="CSV")).splitlines()))

@@ -62,7 +62,10 @@ def test_pages_follow_one_another_in_order(shared_catalog, order):
     pages = [find_neurons(shared_catalog, wanted, order, 40, first) for first in (0, 40, 80, 120)]
     rows = [row for page, _ in pages for row in page]
     assert {total for _, total in pages} == {96} and len(set(browse.neurons_in(rows))) == 96
-    keys = [-row["layer"] if order == "position" else row[order.replace(" ", "_")] for row in rows]
+    keys = [
+        -48 * row["layer"] - row["neuron"] if order == "position" else row[order.replace(" ", "_")]
+        for row in rows
+    ]
     assert keys == sorted(keys, key=lambda key: np.inf if key is None else -key)
 
 
