@@ -11,6 +11,7 @@ from functools import cache
 import accelerate
 import fake_device
 import numpy as np
+import peft
 import pytest
 import tiny
 import transformers
@@ -168,6 +169,24 @@ def test_a_model_three_times_the_gpus_memory_is_ingested_and_studied(small_gpu, 
     for ours, theirs in zip(found, expected, strict=True):
         assert np.linalg.norm(ours - theirs) < 1e-4 * np.linalg.norm(theirs)
     print(f"A model of {size:,} bytes took {small_gpu.peak:,} of the GPU.")
+
+
+@pytest.mark.parametrize("room", [{0: "60KB", "cpu": "1GB"}, {"cpu": "60KB"}], ids=["host", "disk"])
+def test_an_adapter_on_an_offloaded_model(model_folder, tmp_path, monkeypatch, caplog, room):
+    lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(tiny.model(), lora).save_pretrained(tmp_path / "lora")
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    caplog.set_level(logging.INFO, "neuroncat")
+
+    def effects(name, **where):
+        catalog, options = Catalog(tmp_path / name), SETTINGS | {"operands": "0-3"}
+        ingest(model_folder, catalog, adapter=tmp_path / "lora", **where, **options)
+        return catalog.arrays("SELECT effect FROM neurons ORDER BY place, layer, neuron")["effect"]
+
+    np.testing.assert_allclose(effects("offloaded", max_memory=room), effects("whole", device="cpu"), 1e-3)
+    assert f"on {'fake:0' if 0 in room else 'cpu'} in float32" in caplog.text
+    assert not list(here.iterdir()), "PEFT left to itself copies the model into the current folder"
 
 
 def test_the_check_passes_on_a_sound_gpu(command):

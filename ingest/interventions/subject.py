@@ -15,6 +15,7 @@ from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.tasks.arithmetic import Problems
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest.model.batches import Runner
+from neuroncat.ingest.model.devices import refusing_when_full
 from neuroncat.ingest.model.loading import model_of
 from neuroncat.ingest.model.packing import padded
 from neuroncat.ingest.prompts.tokens import Origin, Prompts
@@ -46,7 +47,7 @@ class Subject:
 
     @contextmanager
     def running(self) -> Iterator[Runner]:
-        with self._runner.network.borrowed():
+        with refusing_when_full(), self._runner.network.borrowed():
             yield self._runner
 
     @cached_property

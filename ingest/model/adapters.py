@@ -7,6 +7,7 @@ unembedding are tied it would change both.
 from typing import Any
 
 from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.ingest.model import offloading
 from neuroncat.ingest.model.files import Files, reading
 
 CONFIG = "adapter_config.json"
@@ -31,12 +32,11 @@ def check_in_layers(config: Any) -> Any:
     return config
 
 
-def apply(adapter: Files, model: Any, placement: dict[str, Any]) -> Any:
-    """The model with the adapter's layers in it. `placement` is where its weights were put."""
+def apply(adapter: Files, model: Any) -> Any:
+    """The model with the adapter's layers in it."""
     from peft import PeftModel, load_peft_weights
 
-    offloading = {key: placement[key] for key in ("max_memory", "offload_folder") if key in placement}
-    with reading(f"the adapter {adapter.name}"):
+    with reading(f"the adapter {adapter.name}"), offloading.editable(model):
         if not adapter.has("adapter_model.safetensors"):
             adapter.check_pickles_allowed()
             if not adapter.has("adapter_model.bin"):
@@ -48,7 +48,6 @@ def apply(adapter: Files, model: Any, placement: dict[str, Any]) -> Any:
             torch_device="cpu",
             strict_adapter_check="error",
             key_mapping=SAVED_TWICE,
-            **offloading,
         ).get_base_model()
 
 

@@ -83,7 +83,7 @@ class Source:
             )
         if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
             raise NeuroncatError(f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}")
-        return adapters.apply(self.adapter, model, placement) if self.adapter else model
+        return adapters.apply(self.adapter, model) if self.adapter else model
 
 
 def find_model(

@@ -67,7 +67,7 @@ def test_a_lora_on_a_model_that_is_offloaded_to_disk(tmp_path, model_folder):
     adapted = lora(tiny.model(), tmp_path)
     source = find_model(model_folder, adapter=tmp_path, device="cpu", max_memory={"cpu": "60KB"})
     assert gives_the_logits_of(source, adapted)
-    assert any(weight.is_meta for weight in source.model.parameters())
+    assert any(weight.untyped_storage().filename for weight in source.model.parameters())
 
 
 @pytest.mark.parametrize(
