@@ -42,7 +42,8 @@ CREATE TABLE runs (
     created TIMESTAMP NOT NULL,         -- UTC
     method INTEGER NOT NULL,            -- the version of the measuring and labelling method; 1 is that of 0.2.0
     tokenizer VARCHAR,                  -- hub name or folder, if it is not the model's own
-    start_token BOOLEAN NOT NULL        -- false: prompts were fed without one, as asked
+    start_token BOOLEAN NOT NULL,       -- false: prompts were fed without one, as asked
+    untrained BOOLEAN NOT NULL          -- the model's architecture, with random weights drawn from `seed`
 );
 
 -- Each answer token of a run.

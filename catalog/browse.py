@@ -35,7 +35,7 @@ ORDERS = {
 
 
 @dataclass(frozen=True)
-class Filter:
+class NeuronFilter:
     """Which of a place's neurons to list. One label must meet all that is asked of labels."""
 
     run: Run
@@ -126,7 +126,7 @@ class Filter:
 
 
 def find_neurons(
-    catalog: Catalog, wanted: Filter, order: str = "contribution", limit: int = 24, offset: int = 0
+    catalog: Catalog, wanted: NeuronFilter, order: str = "contribution", limit: int = 24, offset: int = 0
 ) -> tuple[Rows, int]:
     """A page of the matching neurons, each with its first matching label, and how many match in all.
 
@@ -206,7 +206,7 @@ def grids_of(catalog: Catalog, run: Run, neurons: Sequence[Neuron]) -> dict[Neur
     return grids
 
 
-def bag_of(catalog: Catalog, wanted: Filter, limit: int) -> Bag:
+def bag_of(catalog: Catalog, wanted: NeuronFilter, limit: int) -> Bag:
     """The matching neurons with the largest contributions."""
     check_count(limit, "the limit")
     if wanted.asks_for_labels:
@@ -229,7 +229,7 @@ def neurons_in(rows: Sequence[Row]) -> list[Neuron]:
     return [Neuron(row["place"], row["layer"], row["neuron"]) for row in rows]
 
 
-def find_heuristics(catalog: Catalog, wanted: Filter) -> Rows:
+def find_heuristics(catalog: Catalog, wanted: NeuronFilter) -> Rows:
     """The heuristics of the matching labels, first those that carry the most lead.
 
     Nearly equal rules share a line, as in `heuristic_contributions`, under the matching one that carries most.

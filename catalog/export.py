@@ -20,7 +20,18 @@ NEURONPEDIA_MOST = 150  # entries in a quick list
 SCRIPTS = ("transformer-lens", "nnsight", "hooks")
 SUFFIXES = {"json": ".json", "csv": ".csv", "neuronpedia": ".json"} | dict.fromkeys(SCRIPTS, ".py")
 RUN_FIELDS = (
-    *("run", "identity", "weights", "commit", "adapter", "adapter_commit", "dtype", "origin", "tokenizer"),
+    *(
+        "run",
+        "identity",
+        "weights",
+        "commit",
+        "adapter",
+        "adapter_commit",
+        "dtype",
+        "origin",
+        "tokenizer",
+        "untrained",
+    ),
     *("operator", "operand_lo", "operand_hi", "template", "chat", "start_token", "checks_stop", "seed"),
     *("layers", "neurons_per_layer"),
 )
@@ -37,6 +48,10 @@ def export(
     with catalog.session():
         bag = as_bag(catalog, bag)
         run = applied_run(catalog, bag, run)
+        if run.untrained and form not in ("json", "csv"):
+            raise NeuroncatError(
+                f"run {run.run} has random weights, which no other tool can load: use json or csv"
+            )
         content = document(catalog, bag, run)
         if experiment:
             content["experiment"], values = _experiment(catalog, bag, run)

@@ -9,6 +9,9 @@ from neuroncat.catalog.store.runs import METHOD, Run
 
 CANNOT_DO_BELOW = 0.1
 CANNOT_DO = "This model cannot do this task. Its labels say how neurons respond, not how it calculates."
+UNTRAINED = (
+    "This is an untrained twin: its weights are random. Its labels show what the architecture alone gives."
+)
 OLD_METHOD = (
     "neuroncat 0.2.0 made this run. Its echoes are marked and left out, but they took the place of other labels"
     " and count in `explained`: ingest the model again before you quote it."
@@ -41,7 +44,9 @@ def coverage(catalog: Catalog, run: RunName = None) -> Rows:
 
 def warnings(catalog: Catalog, run: Run) -> Iterator[str]:
     """What to know before reading any of a run's labels."""
-    if run.accuracy < CANNOT_DO_BELOW:
+    if run.untrained:
+        yield UNTRAINED
+    elif run.accuracy < CANNOT_DO_BELOW:
         yield CANNOT_DO
     if run.method < METHOD:
         yield OLD_METHOD

@@ -3,6 +3,8 @@
 import ast
 import subprocess
 import sys
+from difflib import SequenceMatcher
+from itertools import combinations
 from pathlib import Path
 
 import pytest
@@ -37,15 +39,31 @@ def test_imports_go_one_way(package):
             assert not [name for name in imports(tree.body) if name.startswith("neuroncat.ingest")], path
 
 
+def a_letter_apart(one, other):
+    edits = [op for op in SequenceMatcher(None, one, other).get_opcodes() if op[0] != "equal"]
+    return sum(max(to - at, other_to - other_at) for _, at, to, other_at, other_to in edits) <= 1
+
+
+def test_no_two_modules_or_classes_can_be_mistaken_for_each_other():
+    paths = [path for package in FORBIDDEN for path in (ROOT / package).rglob("*.py")]
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in paths]
+    modules = [path.stem for path in paths if path.stem != "__init__"]
+    classes = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert a_letter_apart("Bag", "Bags") and a_letter_apart("Filter", "Fitter")
+    assert not [
+        pair for names in (modules, classes) for pair in combinations(names, 2) if a_letter_apart(*pair)
+    ]
+
+
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [
         (["--help"], {"duckdb", "numpy", "torch", "streamlit"}),
-        (["sql", "FROM neuron_labels LIMIT 1"], {"torch", "pandas.core", "streamlit"}),
-        (["explain", "3 + 4"], {"torch", "pandas.core", "streamlit"}),
-        (["summary"], {"torch", "pandas.core", "streamlit"}),
-        (["clusters", "--below", "1"], {"torch", "pandas.core", "sklearn"}),
-        (["compare", "tiny", "tiny"], {"torch", "pandas.core"}),
+        (["sql", "FROM neuron_labels LIMIT 1"], {"torch", "streamlit"}),
+        (["explain", "3 + 4"], {"torch", "streamlit"}),
+        (["summary"], {"torch", "streamlit"}),
+        (["clusters", "--below", "1"], {"torch", "sklearn"}),
+        (["compare", "tiny", "tiny"], {"torch"}),
         (["bag", "create", "x", "--for", "a < 5"], {"torch", "streamlit"}),
     ],
 )

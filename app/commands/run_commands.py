@@ -44,6 +44,9 @@ def ingest(
     no_start_token: Annotated[
         bool, Option("--no-start-token", help="For a model that was trained without one.")
     ] = False,
+    untrained: Annotated[
+        bool, Option("--untrained", help="Measure the same architecture with random weights, as a control.")
+    ] = False,
     chat: Annotated[bool, Option("--chat", help="Wrap each prompt in the model's chat template.")] = False,
     device: Device = None,
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None,
@@ -75,6 +78,7 @@ def ingest(
         adapter=adapter,
         tokenizer=tokenizer,
         start_token=not no_start_token,
+        untrained=untrained,
         chat=chat,
         device=device,
         dtype=dtype,

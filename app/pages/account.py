@@ -5,11 +5,13 @@ from markupsafe import Markup
 
 from neuroncat.app import study_figures
 from neuroncat.app.pages import cards, jobs, parts
-from neuroncat.app.pages.parts import link, number, tag, term
+from neuroncat.app.pages.parts import link, number, percent, tag, term
 from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import carriers, usage
 from neuroncat.catalog.carriers import Carrier
+from neuroncat.catalog.compare import twins
 from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.store.runs import Run
 
 
 def show(view: View) -> None:
@@ -43,6 +45,30 @@ def show(view: View) -> None:
     parts.note(
         "The pictures have a cell for each prompt, with a running up and b across. A label on the result hands the"
         " model its answer, so replay can beat the intact model: read it beside the labels that name only the operands.",
+    )
+    if other := twins.twin(view.catalog, view.run):
+        _beside_twin(view, other)
+
+
+def _beside_twin(view: View, other: Run) -> None:
+    runs = (other, view.run) if view.run.untrained else (view.run, other)
+    parts.section(
+        "Beside an untrained twin",
+        "The twin has the same architecture and random weights. Its neurons get labels too. What tells the two apart"
+        " is the lead that the ten leading heuristics carry on held-out prompts, and the accuracy under replay.",
+    )
+    parts.table(
+        ["Place", "Run", ">Token accuracy", ">Top labelled", ">Median explained", ">Contribution", ">Replay"],
+        (
+            [
+                row["place"],
+                link(view.link("", run=row["run"], place=row["place"]), row["run"]),
+                *(percent(row[key]) for key in ("accuracy", "top_labelled", "median_explained")),
+                number(row["contribution"], "z.2f"),
+                percent(row["replay"]),
+            ]
+            for row in twins.use_of_labels(view.catalog, runs)
+        ),
     )
 
 

@@ -11,7 +11,7 @@ from neuroncat.app.pages.terms import TERMS
 from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import browse, compose
 from neuroncat.catalog.bags import Neuron
-from neuroncat.catalog.browse import Filter
+from neuroncat.catalog.browse import NeuronFilter
 from neuroncat.catalog.store.rows import Rows
 
 SIZES = {"Gallery": 24, "Table": 200}
@@ -56,7 +56,7 @@ def show(view: View) -> None:
             _bag(view, wanted, selected)
 
 
-def heuristic_filter(view: View) -> Filter:
+def heuristic_filter(view: View) -> NeuronFilter:
     """Search, family, variable and echoes, in a row."""
     families, variables = remembered(browse.vocabulary, view.catalog, view.run)
     left, middle, right, last = st.columns([5, 3, 3, 1.6], vertical_alignment="bottom")
@@ -70,12 +70,12 @@ def heuristic_filter(view: View) -> Filter:
         )
     with last:
         echoes = address.switch("Echoes", "echoes", help=TERMS["echo"])
-    return Filter(
+    return NeuronFilter(
         view.run, view.place, families=tuple(family), variables=tuple(variable), search=search, echoes=echoes
     )
 
 
-def _filter(view: View) -> Filter:
+def _filter(view: View) -> NeuronFilter:
     wanted = heuristic_filter(view)
     columns = st.columns([2.5, 2.5, 3, 3], gap="medium", vertical_alignment="center")
     with columns[0]:
@@ -132,7 +132,7 @@ def _table(view: View, rows: Rows, key: str) -> list[Neuron]:
     return [neurons[row] for row in sorted(chosen.selection.rows)]
 
 
-def _bag(view: View, wanted: Filter, selected: list[Neuron]) -> None:
+def _bag(view: View, wanted: NeuronFilter, selected: list[Neuron]) -> None:
     if selected:
         parts.note(f"From the {len(selected)} ticked neurons.")
         saving.save_form(view, "ticked", lambda: compose.of_neurons(view.catalog, selected, view.run))

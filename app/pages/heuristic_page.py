@@ -65,7 +65,7 @@ def _table(rows: Rows, key: str) -> None:
 
 def _rule(view: View, heuristic: str, echoes: bool) -> None:
     reach = survey.reach(view.catalog, heuristic, view.run, view.place)
-    wanted = browse.Filter(view.run, view.place, heuristic=heuristic, echoes=echoes)
+    wanted = browse.NeuronFilter(view.run, view.place, heuristic=heuristic, echoes=echoes)
     rows, total = remembered(browse.find_neurons, view.catalog, wanted, "contribution", GALLERY)
     drawn, _ = remembered(
         browse.find_neurons, view.catalog, replace(wanted, with_grid=True), "contribution", GALLERY

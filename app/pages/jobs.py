@@ -22,7 +22,7 @@ KEPT = 8
 
 
 @dataclass
-class Job:
+class BackgroundJob:
     label: str = "Waiting for an earlier job"
     done: float = 0
     finished: bool = False
@@ -30,7 +30,7 @@ class Job:
     error: NeuroncatError | None = None
 
 
-_JOBS: dict[Hashable, Job] = {}
+_JOBS: dict[Hashable, BackgroundJob] = {}
 _MODEL = threading.Lock()
 
 
@@ -42,7 +42,7 @@ def offer(view: View, label: str, key: Hashable, work: Work) -> Any:
     if st.button(label, type="primary", disabled=bool(job and not job.finished)):
         for old in [old for old, each in _JOBS.items() if each.finished][:-KEPT]:
             del _JOBS[old]
-        _JOBS[key] = Job()
+        _JOBS[key] = BackgroundJob()
         threading.Thread(
             target=_run, args=(_JOBS[key], view, work), name="neuroncat-job", daemon=True
         ).start()
@@ -57,14 +57,14 @@ def offer(view: View, label: str, key: Hashable, work: Work) -> Any:
 
 
 @st.fragment(run_every=0.5)
-def _follow(job: Job) -> None:
+def _follow(job: BackgroundJob) -> None:
     if job.finished:
         st.rerun()
     st.progress(min(job.done, 1.0), job.label)
 
 
 @naming_options(control_name)
-def _run(job: Job, view: View, work: Work) -> None:
+def _run(job: BackgroundJob, view: View, work: Work) -> None:
     try:
         with _MODEL:
             job.label = "Loading the model"

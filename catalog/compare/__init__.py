@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from neuroncat.catalog.compare import timeline
+from neuroncat.catalog.compare import timeline, twins
 from neuroncat.catalog.compare.alignment import (
     RunOrPairs,
     aligned,
@@ -47,9 +47,10 @@ def compare(
     top: int | None = None,
     related: bool = False,
 ) -> Comparison:
-    """`show` is "overlap" (of each with the last), "neurons" (of two), or "timeline" (of runs in order).
+    """`show` is "overlap" (of each with the last), "neurons" (of two), "timeline" (of runs in order), or "use".
 
-    By default it is the overlap of two, or the timeline of more. `top` keeps fewer neurons a layer.
+    By default it is the overlap of two, or the timeline of more; with an untrained run, it is their use of labels.
+    `top` keeps fewer neurons a layer.
     `related` says that one model was trained from the other, where their neurons no longer show it.
     """
     if len(names) < 2:
@@ -59,9 +60,11 @@ def compare(
     with catalog.session():
         compared = [find_run_or_pairs(catalog, name) for name in names]
         runs = [each.run for each in compared if each.run]
+        if show is None and any(run.untrained for run in runs):
+            show = "use"
         show = show or ("timeline" if len(runs) == len(compared) > 2 else "overlap")
-        if show not in ("overlap", "neurons", "timeline"):
-            raise NeuroncatError(f"{option('show')} is overlap, neurons or timeline, not {show!r}")
+        if show not in ("overlap", "neurons", "timeline", "use"):
+            raise NeuroncatError(f"{option('show')} is overlap, neurons, timeline or use, not {show!r}")
         if show != "overlap" and len(runs) < len(compared):
             raise NeuroncatError(
                 f"{option('show')} {show} needs runs: results on a pairs file have no labelled neurons"
@@ -85,6 +88,9 @@ def compare(
                 rows += (
                     named | row for row in _overlap(catalog, each, compared[-1], places, top, related, notes)
                 )
+        elif show == "use":
+            rows += (row for row in twins.use_of_labels(catalog, runs) if row["place"] in places)
+            notes.append(twins.LEGEND)
         elif show == "timeline":
             rows += (row for at in places for row in timeline.timeline(catalog, runs, at, top))
             notes.append(f"Each list runs over: {', '.join(run.run for run in runs)}.")
@@ -161,7 +167,7 @@ def _overlap(
                 )
         samples = " and ".join(str(row["sample"]) for row in made)
         notes.append(
-            f"Heads by {study} are ranked by the size of gradient estimates, with --sample {samples}."
+            f"Heads by {study} are ranked by the size of gradient estimates, with {option('sample')} {samples}."
         )
         yield head_overlap(f"heads by {study}", heads[study], other_heads[study])
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row
 from neuroncat.catalog.store.runs import Run
@@ -24,6 +24,7 @@ SETTINGS = (
     "top",
     "seed",
     "start_token",
+    "untrained",
     "method",
 )
 RELATED = 0.3  # the least correlation of two runs' neurons, and
@@ -94,6 +95,8 @@ def aligned(catalog: Catalog, first: Run, second: Run, related: bool = False) ->
     """
     if (first.shape, first.heads_per_layer) != (second.shape, second.heads_per_layer):
         return False
+    if first.untrained or second.untrained:  # whatever its name, a twin is no checkpoint of its model
+        return first.weights == second.weights
     if (
         related
         or first.weights == second.weights
@@ -130,7 +133,7 @@ def differences(catalog: Catalog, runs: list[Run]) -> list[str]:
         lines.append("The runs' prompts begin with different tokens, which can change a model's answers.")
     if any(_halves_cross(catalog, run, runs[-1]) for run in runs[:-1]):
         lines.append(
-            "The runs split their prompts differently, so an overlap can pass its ceiling: ingest with --like."
+            f"The runs split their prompts differently, so an overlap can pass its ceiling: ingest with {option('like')}."
         )
     return lines
 

@@ -19,9 +19,9 @@ MOST_PROMPTS = 20_000  # on which a rule is judged
 
 # For each table that has gained columns, their values in an old file. Any other new column is NULL.
 FILLED = {
-    "runs": {"method": "1", "start_token": "true"},
+    "runs": {"method": "1", "start_token": "true", "untrained": "false"},
     "stored_neurons": {
-        # A run made with --like took its top neurons from another. Only the ingest's own have neighbours stored.
+        # A run made like another took its top neurons from it. Only the ingest's own have neighbours stored.
         "is_top": "if(run IN (SELECT run FROM runs WHERE like_identity IS NULL),"
         " rank <= (SELECT top FROM runs WHERE runs.run = old.run),"
         " (run, place, layer, neuron) IN (SELECT run, place, layer, neuron FROM similar_neurons))"

@@ -52,6 +52,7 @@ class Run:
     method: int = METHOD
     tokenizer: str | None = None
     start_token: bool = True
+    untrained: bool = False
 
     def __repr__(self) -> str:
         return one_line(
@@ -68,6 +69,11 @@ class Run:
         """Of an adapter from the hub. A folder's fingerprint, which stands in its place, is shorter."""
         last = self.weights.rpartition("+")[2]
         return last if self.adapter and len(last) == 40 else None
+
+    @property
+    def trained_weights(self) -> str:
+        """Its own, or those of the model whose untrained twin it is."""
+        return self.weights.partition(":")[2] if self.untrained else self.weights
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -125,7 +125,7 @@ def answers_under(
     for here, output, _ in intervene(
         runner, prompts.sequences(), edits, prompt, prompts.position(prompt, place), (), advance
     ):
-        answers.record(prompt[here], place[here], output.logits)
+        answers.record(prompt[here], place[here], output.logits, runner.network.dtype)
     return answers
 
 

@@ -12,7 +12,7 @@ from neuroncat.catalog.writer import insert, mark_grids
 from neuroncat.ingest.interventions.activations import read_neurons
 from neuroncat.ingest.interventions.subject import Subject
 from neuroncat.ingest.progress import CONSOLE, Progress
-from neuroncat.ingest.run.outputs import Outputs
+from neuroncat.ingest.run.outputs import OutputWeights
 from neuroncat.ingest.run.tables import grid_table
 from neuroncat.ingest.run.top_neurons import Encoded
 
@@ -52,7 +52,7 @@ def record(
             marked = torch.zeros(run.shape, dtype=torch.bool, device=runner.network.device)
             marked[[neuron.layer for neuron in of_place], [neuron.neuron for neuron in of_place]] = True
             encoded = Encoded.of(read_neurons(runner, prompts, of_place, progress))
-            outputs = Outputs.of(runner, marked, tokens).rows.to_pylist()
+            outputs = OutputWeights.of(runner, marked, tokens).rows.to_pylist()
         grids = grid_table(encoded, marked, prompts, place, run.operand_lo, run.operand_hi).to_pylist()
         with catalog.session(write=True) as connection:
             catalog.run(run)  # it may have been replaced while the model ran

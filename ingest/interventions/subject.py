@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.tasks.arithmetic import Problems
 from neuroncat.catalog.tasks.templates import Template
+from neuroncat.ingest.interventions.edits import answers_under
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.devices import refusing_when_full
 from neuroncat.ingest.model.loading import model_of
@@ -54,7 +55,21 @@ class Subject:
     def _runner(self) -> Runner:
         runner = Runner(model_of(self.run, self.model, self.tokenizer, self.device).load())
         runner.packed = self.run.packed  # checked at ingest, on these weights and prompts
+        if self.run.untrained:
+            self._check_redrawn(runner)
         return runner
+
+    def _check_redrawn(self, runner: Runner) -> None:
+        """A twin's weights are drawn again from its seed, and other versions of the libraries may draw others."""
+        query = "SELECT answer_logit FROM predictions WHERE run = $run AND place = 0 ORDER BY a, b LIMIT 32"
+        stored = self.catalog.arrays(query, run=self.run.run)["answer_logit"]
+        prompts = self.prompts(self.catalog.problems(self.run)[0].take(slice(32)))
+        with runner.network.borrowed():
+            found = answers_under(runner, prompts).answer_logit[:, 0]
+        if np.linalg.norm(found - stored) > 0.2 * np.linalg.norm(stored):
+            raise NeuroncatError(
+                f"the seed of run {self.run.run} now draws other weights: ingest it again with {option('overwrite')}"
+            )
 
     @property
     def template(self) -> Template:

@@ -32,7 +32,7 @@ NEAR_COPY = 0.8  # two rules whose masks correlate this well say the same thing
 
 
 @dataclass(frozen=True, eq=False)
-class Labels:
+class FittedLabels:
     """[neurons, turns], with rule -1 after a neuron's last label; or [neurons]. schema.sql explains the fields."""
 
     rule: Tensor
@@ -99,17 +99,17 @@ class Fitter:
         echoes = [screen.echoes for screen in screens if len(screen.echoes.rules)]
         self.echoes = Echoes(*map(torch.cat, zip(*echoes, strict=True))) if echoes else None
 
-    def fit(self, sums: Sums, resolution: float = 0.0, primary_only: bool = False) -> Labels:
+    def fit(self, sums: Sums, resolution: float = 0.0, primary_only: bool = False) -> FittedLabels:
         """A neuron that varies by less than `resolution` of its size is constant, and gets no label."""
         step = 2560 if self.groups.device.type == "cpu" else 16_384
         parts = (sums.take(slice(first, first + step)) for first in range(0, len(sums.centre), step))
-        return Labels.cat(
+        return FittedLabels.cat(
             [self.fit_moments(Moments(self.written, part, resolution), primary_only) for part in parts]
         )
 
-    def fit_moments(self, moments: Moments, primary_only: bool = False) -> Labels:
+    def fit_moments(self, moments: Moments, primary_only: bool = False) -> FittedLabels:
         turns = 1 if primary_only else MOST_LABELS
-        labels = Labels.empty(len(moments.unit), turns + 1, self.groups.device)
+        labels = FittedLabels.empty(len(moments.unit), turns + 1, self.groups.device)
         model, echoed = Regression.empty(moments), moments.written.clone()
         for turn in range(turns):
             if not len(model.neurons) or not self.screens:
@@ -133,7 +133,7 @@ class Fitter:
             self._add_echoes(self.echoes, labels, moments, echoed)
         return labels
 
-    def _add_echoes(self, echoes: Echoes, labels: Labels, moments: Moments, sums: Tensor) -> None:
+    def _add_echoes(self, echoes: Echoes, labels: FittedLabels, moments: Moments, sums: Tensor) -> None:
         pick, coefficient, gain = echoes.best(self.written, sums)
         explained = moments.share(gain).float()
         neurons = (explained >= max(PRIMARY_SHARE, 1.5 * self.chance)).nonzero()[:, 0]

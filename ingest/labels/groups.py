@@ -63,11 +63,11 @@ class Sums:
             centre.new_zeros(2, groups, len(centre)), centre.new_zeros(2, len(centre)).double(), centre
         )
 
-    def add(self, bags: "Bags", activations: Tensor) -> None:
+    def add(self, bins: "Bins", activations: Tensor) -> None:
         """Add some prompts' activations [prompts, neurons]."""
         deviations = (activations - self.centre).contiguous()
-        bags.add_to(self.groups.flatten(0, 1), deviations)
-        self.squares.add_(bags.halves @ deviations.square_())
+        bins.add_to(self.groups.flatten(0, 1), deviations)
+        self.squares.add_(bins.halves @ deviations.square_())
 
     @classmethod
     def cat(cls, parts: list[Self]) -> Self:
@@ -79,7 +79,7 @@ class Sums:
 
 
 @dataclass(frozen=True, eq=False)
-class Bags:
+class Bins:
     """Which of some prompts fall in each bin, in the form that `embedding_bag` sums.
 
     That kernel reads each activation once for each grouping and, unlike `index_add_` on a GPU, always
@@ -141,23 +141,23 @@ class Groups:
         self.counts = torch.as_tensor(np.hstack(counts), device=device).float()  # [halves, groups]
         self.prompts = self.counts[:, self.spans[0]].sum(1).double()  # [halves]
 
-    def bags(self, prompts: np.ndarray | slice) -> Bags:
+    def bins(self, prompts: np.ndarray | slice) -> Bins:
         held_out = self.held_out[prompts]
-        return Bags.of(self.index[prompts] + np.int32(self.size) * held_out[:, None], held_out, self.device)
+        return Bins.of(self.index[prompts] + np.int32(self.size) * held_out[:, None], held_out, self.device)
 
     def sums(self, activations: Tensor) -> Sums:
         """From every prompt's activations, [prompts, neurons]."""
         parts = []
         for some in activations.split(neurons_at_once(len(activations), self.device), dim=1):
             parts.append(Sums.zeros(self.size, some.float().mean(0)))
-            for bags, values in zip(self._all_bags, some.split(PROMPTS_AT_ONCE), strict=True):
-                parts[-1].add(bags, values.float())
+            for bins, values in zip(self._all_bins, some.split(PROMPTS_AT_ONCE), strict=True):
+                parts[-1].add(bins, values.float())
         return Sums.cat(parts)
 
     @cached_property
-    def _all_bags(self) -> list[Bags]:
+    def _all_bins(self) -> list[Bins]:
         starts = range(0, len(self.index), PROMPTS_AT_ONCE)
-        return [self.bags(slice(first, first + PROMPTS_AT_ONCE)) for first in starts]
+        return [self.bins(slice(first, first + PROMPTS_AT_ONCE)) for first in starts]
 
     @cached_property
     def shared_counts(self) -> Tensor:
@@ -182,7 +182,7 @@ class Groups:
         other = copy(self)
         other.held_out, other.prompts = ~self.held_out, self.prompts.flip(0)
         other.counts, other.shared_counts = self.counts.flip(0), self.shared_counts.flip(0)
-        vars(other).pop("_all_bags", None)
+        vars(other).pop("_all_bins", None)
         return other
 
 

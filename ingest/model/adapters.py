@@ -8,7 +8,7 @@ from typing import Any
 
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.ingest.model import offloading
-from neuroncat.ingest.model.files import Files, reading
+from neuroncat.ingest.model.repository import Files, reading
 
 CONFIG = "adapter_config.json"
 SAVED_TWICE = {r"\.modules_to_save\.weight$": ".weight"}  # as PEFT saves a resized embedding that it trained

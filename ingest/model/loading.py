@@ -3,6 +3,7 @@
 No code from a repository is ever run: weights are read as safetensors, or by torch's weights-only loader.
 """
 
+import copy
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,9 +16,9 @@ from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.store.runs import Run
 from neuroncat.ingest.model import adapters, devices, fingerprints
 from neuroncat.ingest.model.architecture import auto_class, dissect
-from neuroncat.ingest.model.files import Files, reading
 from neuroncat.ingest.model.modes import plain_torch
 from neuroncat.ingest.model.network import Network
+from neuroncat.ingest.model.repository import Files, reading
 from neuroncat.ingest.model.wrappers import unwrap
 
 CONFIG = "config.json"
@@ -43,6 +44,7 @@ class Source:
     spread: bool = False  # over every GPU, then the CPU's memory, then the disk
     max_memory: dict[int | str, str] | None = None
     reserved: int = 0  # bytes that a spread model must leave free on `device`, where the sums live
+    twin_seed: int | None = None  # if the weights are to be drawn at random, and not read
     model: Any = field(default=None, repr=False)
 
     @property
@@ -60,12 +62,32 @@ class Source:
         if self.model is None:
             dissect(self.skeleton())
             with plain_torch(self.device):
-                self.model = self._read_weights()
+                placement = devices.placement(self.device, self.spread, self.max_memory, self.reserved)
+                self.model = (self._read_weights if self.twin_seed is None else self._draw_weights)(placement)
         return Network(self.model, self.tokenizer)
 
-    def _read_weights(self) -> Any:
+    def twin(self, seed: int) -> "Source":
+        """The same architecture and tokenizer, as they might have been before training."""
+        if self.adapter:
+            raise NeuroncatError(f"an untrained twin has no adapter: give {self.name} alone")
+        return replace(self, weights=f"untrained-{seed}:{self.weights}", twin_seed=seed, model=None)
+
+    def _draw_weights(self, placement: dict[str, Any]) -> Any:
+        """On the CPU and in float32, so that a seed means the same weights on any device."""
+        with reading(self.name), torch.random.fork_rng([]), devices.CPU:
+            torch.default_generator.manual_seed(self.twin_seed or 0)
+            config = copy.deepcopy(self.config)
+            drawn = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=False)
+            return type(drawn).from_pretrained(
+                None,
+                config=config,
+                state_dict=drawn.state_dict(),
+                dtype=devices.DTYPES[self.dtype],
+                **placement,
+            )
+
+    def _read_weights(self, placement: dict[str, Any]) -> Any:
         assert self.files
-        placement = devices.placement(self.device, self.spread, self.max_memory, self.reserved)
         os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or a bot is asked to convert a .bin
         with reading(self.name):
             if pickled := not self.files.has("model.safetensors.index.json", "model.safetensors"):
@@ -151,6 +173,7 @@ def model_of(run: Run, model: Any = None, tokenizer: Any = None, device: str | N
         )
     else:
         source = _from_files(run, None if model is None else str(model), tokenizer, device)
+    source = source.twin(run.seed) if run.untrained else source
     weights = source.weights.partition("~")[0]
     if run.weights in (source.weights, weights):
         return source

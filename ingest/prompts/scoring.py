@@ -47,7 +47,8 @@ class Answers:
             setattr(whole, name, joined.reshape(-1, len(prompts), prompts.places + 1))
         return whole
 
-    def record(self, prompt: np.ndarray, place: np.ndarray, logits: Tensor) -> None:
+    def record(self, prompt: np.ndarray, place: np.ndarray, logits: Tensor, dtype: torch.dtype) -> None:
+        """`dtype` is the model's; its logits are always in float32."""
         prompts, at = self.prompts, (prompt, place)
 
         def of_tokens(tokens: np.ndarray) -> Tensor:
@@ -55,19 +56,18 @@ class Answers:
 
         best, predicted = logits.max(-1)
         right = of_tokens(prompts.answer(prompt, place.clip(min=0)))
-        of_answers = logits[:, torch.as_tensor(self.answer_tokens, device=logits.device)].float()
-        overall = logits.mean(-1, dtype=torch.float32)
-        values = torch.stack([best.float(), right.float(), of_answers.mean(-1), overall]).cpu().numpy()
+        of_answers = logits[:, torch.as_tensor(self.answer_tokens, device=logits.device)]
+        values = torch.stack([best, right, of_answers.mean(-1), logits.mean(-1)]).cpu().numpy()
         if not np.isfinite(values).all():
-            raise not_finite("logits", logits.dtype)
+            raise not_finite("logits", dtype)
         self.predicted[at], chosen = torch.stack([predicted, of_answers.argmax(-1)]).cpu().numpy()
         self.chosen[at] = self.answer_tokens[chosen]
         self.predicted_logit[at], self.answer_logit[at] = values[:2]
         self.mean_answer_logit[at], self.mean_logit[at] = values[2:]
         if self._has_rivals:
             spots = prompt, prompts.position(prompt, place)
-            self.rival_logit[at] = of_tokens(prompts.rivals[spots].clip(min=0)).float().cpu().numpy()
-            self.log_partition[at] = logits.float().logsumexp(-1).cpu().numpy()
+            self.rival_logit[at] = of_tokens(prompts.rivals[spots].clip(min=0)).cpu().numpy()
+            self.log_partition[at] = logits.logsumexp(-1).cpu().numpy()
             self.weights[at] = prompts.weights[spots]
 
     def right_at(self, place: int) -> np.ndarray:

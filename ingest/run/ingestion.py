@@ -39,7 +39,7 @@ class Ingestion:
 
     def make(self, job: Job, known: list[Run], folder: Path) -> tuple[Run, Tables | None]:
         """A new run and its tables, or one of the known runs if it is the same. `folder` will hold it."""
-        template = given = self.template(job)
+        template = given = self.template(job, known)
         if done := self.finished(job, template, known):
             return done, None
         # Only the model can say whether it wants a space after the template, and so whether a run is this one.
@@ -61,7 +61,7 @@ class Ingestion:
                 template = choose_template(
                     runner, fitting, job.chat, job.seed, self.progress, job.start_token
                 )
-            if not job.like:
+            if not job.like and not self.untrained:
                 template = settle_space(runner, template, fitting, self.progress)
             if done := self.finished(job, template, known):
                 return done, None
@@ -74,11 +74,11 @@ class Ingestion:
         network, source = runner.network, self.source
         identity = self.identity(job, template.text)
         others = {run.run for run in known if run.identity != identity}
-        twin = next((run.run for run in known if run.identity == identity), None)
+        redone = next((run.run for run in known if run.identity == identity), None)
         run = Run(
             **self.settings(job),
             template=template.text,
-            run=job.name or twin or free_name(self.default_name(job), others),
+            run=job.name or redone or free_name(self.default_name(job), others),
             identity=identity,
             model=source.name,
             revision=source.revision,
@@ -86,6 +86,7 @@ class Ingestion:
             commit=source.commit,
             adapter=source.adapter.name if source.adapter else None,
             tokenizer=source.tokenizer_name,
+            untrained=self.untrained,
             device=str(network.device),
             template_name=template.name,
             template_chosen=given is None,
@@ -105,7 +106,11 @@ class Ingestion:
         )
         return run, measured.tables
 
-    def template(self, job: Job) -> Template | None:
+    @property
+    def untrained(self) -> bool:
+        return self.source.twin_seed is not None
+
+    def template(self, job: Job, known: list[Run]) -> Template | None:
         if job.like:
             marks = self.source.tokenizer.get_added_vocab()
             if job.like.run.chat and not any(mark in job.like.run.template for mark in marks):
@@ -114,6 +119,11 @@ class Ingestion:
                 )
             return Template(job.like.run.template, job.like.run.template_name, job.chat, job.start_token)
         if job.template is None:
+            # A twin is as bad at any template, so it is asked as its trained model last was.
+            asked = self.source.weights.partition(":")[2], job.operator.name, job.chat, job.start_token
+            for run in reversed(known if self.untrained else []):
+                if (run.weights, run.operator, run.chat, run.start_token) == asked:
+                    return Template(run.template, run.template_name, run.chat, run.start_token)
             return None
         return make_template(job.template, job.operator, self.source.tokenizer, job.chat, job.start_token)
 
@@ -154,6 +164,7 @@ class Ingestion:
             Path(source.name).name,
             source.adapter and Path(source.adapter.name).name,
             job.revision,
+            "untrained" if self.untrained else None,
             job.operator.name,
         ]
         return "-".join(part[:60] for part in parts if part)

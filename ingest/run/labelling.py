@@ -20,14 +20,14 @@ from neuroncat.ingest.arrow import table
 from neuroncat.ingest.interventions.swings import LabelList
 from neuroncat.ingest.labels import control
 from neuroncat.ingest.labels.echoes import Written
-from neuroncat.ingest.labels.fitting import Fitter, Labels, place_groups
+from neuroncat.ingest.labels.fitting import FittedLabels, Fitter, place_groups
 from neuroncat.ingest.labels.groups import Groups, Sums, neurons_at_once
 from neuroncat.ingest.labels.periods import Waves
 from neuroncat.ingest.labels.regression import Moments
 from neuroncat.ingest.labels.rules import Rulebook
 from neuroncat.ingest.progress import Advance
 from neuroncat.ingest.prompts.tokens import Prompts
-from neuroncat.ingest.run.outputs import Outputs
+from neuroncat.ingest.run.outputs import OutputWeights
 from neuroncat.ingest.run.sweep import PlaceRecord
 from neuroncat.ingest.run.top_neurons import overlap
 
@@ -87,7 +87,7 @@ class PlaceLabeller:
         )
 
     def tables(
-        self, by_neuron: dict[str, Any], by_label: dict[str, np.ndarray], outputs: Outputs
+        self, by_neuron: dict[str, Any], by_label: dict[str, np.ndarray], outputs: OutputWeights
     ) -> Iterator[tuple[str, pa.Table]]:
         """The two dicts hold the columns of `stored_neurons` and `stored_labels` that labelling does not make."""
         labels, statistics, finer, sums = self.labels, self.statistics, self.top_labels, self.top_sums
@@ -155,7 +155,7 @@ class PlaceLabeller:
         drawn, top = (~self.is_top).nonzero()[:, 0], self.is_top.nonzero()[:, 0]
         return torch.cat([drawn, top[:: max(1, len(top) // max(len(drawn), 256))]])
 
-    def _every_neuron(self, advance: Advance) -> tuple[Labels, dict[str, Tensor]]:
+    def _every_neuron(self, advance: Advance) -> tuple[FittedLabels, dict[str, Tensor]]:
         groups, problems = self.record.groups, self.prompts.problems.take(self.record.having)
         fitter = Fitter(self.book, Written(groups), fine=False)
         fitter.chance = self.fine.chance
@@ -184,17 +184,17 @@ class PlaceLabeller:
                 }
             statistics.append(own)
             advance(len(layers))
-        return Labels.cat(labels), {
+        return FittedLabels.cat(labels), {
             name: torch.cat([own[name] for own in statistics]).float() for name in statistics[0]
         }
 
-    def _weight_sums(self, outputs: Outputs) -> Sums:
+    def _weight_sums(self, outputs: OutputWeights) -> Sums:
         """Each top neuron's weight on each prompt's answer, summed as if it were an activation."""
         weights, rows = outputs.on_answers(self.top, self.prompts.answer(self.record.having, self.place))
         pieces = weights.split(neurons_at_once(len(rows), rows.device), dim=1)
         return Sums.cat([self.fine.groups.sums(some.contiguous()[rows]) for some in pieces])
 
-    def _direct_scores(self, labels: Labels, weights: Moments) -> Tensor:
+    def _direct_scores(self, labels: FittedLabels, weights: Moments) -> Tensor:
         """On the fitting half, the correlation of each label's swing with the weight on the answer."""
         groups = self.fine.groups
         covariance = torch.empty_like(labels.share)
@@ -204,7 +204,7 @@ class PlaceLabeller:
         scores = labels.polarity * covariance / (labels.share * (1 - labels.share)).sqrt()
         return torch.where(weights.varies[:, None], scores, torch.nan)
 
-    def _primaries(self, neurons: Tensor, labels: Labels) -> pa.Table:
+    def _primaries(self, neurons: Tensor, labels: FittedLabels) -> pa.Table:
         has = labels.rule[:, 0] >= 0
         return table(
             **self._addresses(neurons[has]),

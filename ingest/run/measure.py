@@ -19,7 +19,7 @@ from neuroncat.ingest.prompts.tokens import Prompts
 from neuroncat.ingest.run import tables
 from neuroncat.ingest.run.contributions import PlaceContributions
 from neuroncat.ingest.run.labelling import PlaceLabeller, groups_at
-from neuroncat.ingest.run.outputs import Outputs, weighted_tokens
+from neuroncat.ingest.run.outputs import OutputWeights, weighted_tokens
 from neuroncat.ingest.run.ranking import attribute
 from neuroncat.ingest.run.settings import Job
 from neuroncat.ingest.run.sweep import PlaceRecord, sweep
@@ -48,7 +48,7 @@ def measure(runner: Runner, prompts: Prompts, held_out: np.ndarray, job: Job, pr
     )
 
     weighted = weighted_tokens(swept.answers.answer_tokens, swept.answers.predicted[:, :-1])
-    outputs = Outputs.of(runner, top.any(0), weighted, progress)
+    outputs = OutputWeights.of(runner, top.any(0), weighted, progress)
     parts: dict[str, list[pa.Table]] = defaultdict(list)
     rankings: dict[str, list[pa.Table]] = defaultdict(list)  # these name their heuristics in text already
     summaries = []

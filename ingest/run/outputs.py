@@ -18,7 +18,7 @@ MOST_WRONG_TOKENS = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Outputs:
+class OutputWeights:
     wanted: Tensor  # [layers, neurons]; the rows below are in this order
     tokens: np.ndarray
     weights: Tensor  # [rows, tokens]

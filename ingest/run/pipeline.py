@@ -3,18 +3,17 @@
 import re
 import tempfile
 from collections.abc import Sequence
-from functools import partial
 from itertools import groupby
 from pathlib import Path
 from shlex import quote
 from typing import Any
 
-from neuroncat.catalog.errors import CatalogBusyError, NeuroncatError
+from neuroncat.catalog.errors import CatalogBusyError, NeuroncatError, option
 from neuroncat.catalog.store import paths
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import DEMO_MODEL, Run
 from neuroncat.catalog.writer import Tables, write_run
-from neuroncat.ingest.model.loading import find_model
+from neuroncat.ingest.model.loading import Source, find_model
 from neuroncat.ingest.progress import CONSOLE, Progress
 from neuroncat.ingest.run.ingestion import Ingestion
 from neuroncat.ingest.run.settings import plan
@@ -32,6 +31,7 @@ def ingest(
     adapter: str | Path | None = None,
     chat: bool = False,
     start_token: bool = True,
+    untrained: bool = False,
     device: str | None = None,
     dtype: str | None = None,
     max_memory: dict[int | str, str] | None = None,
@@ -47,16 +47,24 @@ def ingest(
 
     `model` is a hub name, a folder or a model in memory, and so is `tokenizer`. By default: addition on 0-99,
     the most accurate built-in template, and grids for the top 200 neurons of each layer. A finished run is
-    skipped. `start_token=False` is for a model that was trained without one.
+    skipped. `start_token=False` is for a model that was trained without one. `untrained=True` measures the same
+    architecture with random weights, drawn from `seed`.
     `ray` is the address of a Ray cluster to spread the runs over.
     """
     catalog = Catalog(db)
     paths.check_writable(catalog.path)
     jobs = plan(catalog, ops, operands, template, revision, chat, top, seed, name, like, start_token)
+    if untrained and like is not None:
+        raise NeuroncatError(
+            f"a twin's neurons are its own, so {option('untrained')} takes no {option('like')}:"
+            " give the same operands and seed instead"
+        )
     known = stored_runs(catalog)  # a file that is not a catalog fails here, before the model loads
-    find = partial(
-        find_model, model, tokenizer, adapter=adapter, device=device, dtype=dtype, max_memory=max_memory
-    )
+
+    def find(revision: str | None) -> Source:
+        source = find_model(model, tokenizer, revision, adapter, device, dtype, max_memory)
+        return source.twin(seed) if untrained else source
+
     if ray is not None:
         from neuroncat.ingest.run.cluster import spread
 

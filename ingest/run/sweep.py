@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroncat.ingest.labels.groups import Bags, Groups, Sums
+from neuroncat.ingest.labels.groups import Bins, Groups, Sums
 from neuroncat.ingest.model.batches import Batch, Runner
 from neuroncat.ingest.model.direct import DirectPath
 from neuroncat.ingest.model.network import Output, Site
@@ -39,8 +39,8 @@ class PlaceRecord:
 
     def add(self, prompt: np.ndarray, activations: list[Tensor], scales: list[Tensor]) -> None:
         rows, device = np.searchsorted(self.having, prompt), self.groups.device
-        bags = self.groups.bags(rows)
-        by_token = Bags.of(self.token_index[rows, None], self.groups.held_out[rows], device)
+        bins = self.groups.bins(rows)
+        by_token = Bins.of(self.token_index[rows, None], self.groups.held_out[rows], device)
         kept = [
             values.index_select(1, neurons)
             for values, neurons in zip(activations, self._kept_by_layer, strict=True)
@@ -49,7 +49,7 @@ class PlaceRecord:
         for layer, (values, scale) in enumerate(zip(activations, scales, strict=True)):
             values = values.float()
             by_token.add_to(self.scaled[layer], values, 1 / scale)
-            self.sums[layer].add(bags, values)
+            self.sums[layer].add(bins, values)
 
     def direct_logit(self, runner: Runner) -> Tensor:
         """[layers, neurons]: the mean direct contribution to the right token's logit."""
@@ -87,7 +87,7 @@ def sweep(
 
     with progress.step("Sweeping the grid", len(prompts)) as advance:
         for prompt, places, output, seen in runner.map(prompts.sequences(), work, advance):
-            answers.record(prompt, places, output.logits)
+            answers.record(prompt, places, output.logits, network.dtype)
             direct = DirectPath(readout, seen)
             norm_scale[prompt, places] = direct.final_scale.cpu().numpy()
             scales = [direct.scale(site) for site in sites]

@@ -8,7 +8,7 @@ from neuroncat import NeuroncatError
 from neuroncat.app.pages.view import remembered
 from neuroncat.catalog import browse, carriers, compose, survey, usage
 from neuroncat.catalog.bags import bag_names, save_bag
-from neuroncat.catalog.browse import Filter, find_neurons
+from neuroncat.catalog.browse import NeuronFilter, find_neurons
 from neuroncat.catalog.heuristics import OneOf, Range, Residues
 from neuroncat.catalog.tasks.arithmetic import parse_problem
 
@@ -46,7 +46,7 @@ def test_a_filter_lists_each_neuron_once_with_its_first_matching_label(shared_ca
             first.setdefault(neuron := (label["layer"], label["neuron"]), label["heuristic"])
             carried[neuron] += label["contribution"]
     expected = {neuron: first[neuron] for neuron, _ in carried.most_common()}
-    wanted = Filter(shared_catalog.run(), **fields)
+    wanted = NeuronFilter(shared_catalog.run(), **fields)
     rows, total = find_neurons(shared_catalog, wanted, limit=1000)
     assert 0 < total == len(expected) < 96
     assert [((row["layer"], row["neuron"]), row["heuristic"]) for row in rows] == list(expected.items())
@@ -58,7 +58,7 @@ def test_a_filter_lists_each_neuron_once_with_its_first_matching_label(shared_ca
 
 @pytest.mark.parametrize("order", browse.ORDERS)
 def test_pages_follow_one_another_in_order(shared_catalog, order):
-    wanted = Filter(shared_catalog.run(), place=1)
+    wanted = NeuronFilter(shared_catalog.run(), place=1)
     pages = [find_neurons(shared_catalog, wanted, order, 40, first) for first in (0, 40, 80, 120)]
     rows = [row for page, _ in pages for row in page]
     assert {total for _, total in pages} == {96} and len(set(browse.neurons_in(rows))) == 96
@@ -73,24 +73,24 @@ def test_pages_follow_one_another_in_order(shared_catalog, order):
     ("text", "count"), [("L1 N7", 1), ("1:7, 0:3", 2), ("l1", 48), ("N7", 2), ("L9 N1", 0), ("it's; --", 0)]
 )
 def test_searching_for_neurons(shared_catalog, text, count):
-    assert find_neurons(shared_catalog, Filter(shared_catalog.run(), search=text))[1] == count
+    assert find_neurons(shared_catalog, NeuronFilter(shared_catalog.run(), search=text))[1] == count
 
 
 def test_a_bag_of_every_listed_neuron_keeps_the_unlabelled(catalog):
     with catalog.session(write=True) as connection:
         connection.exec_driver_sql("DELETE FROM stored_labels WHERE neuron = 7")
-    bag = browse.bag_of(catalog, Filter(catalog.run(), search="L1"), 100)
+    bag = browse.bag_of(catalog, NeuronFilter(catalog.run(), search="L1"), 100)
     assert len(bag) == 48 and bag.neurons[0, 1, 7] == ()
 
 
 def test_a_prompt_of_another_operator_is_refused(shared_catalog):
     with pytest.raises(NeuroncatError, match="is of add, not of mul"):
-        find_neurons(shared_catalog, Filter(shared_catalog.run(), search="6 x 7"))
+        find_neurons(shared_catalog, NeuronFilter(shared_catalog.run(), search="6 x 7"))
 
 
 def test_the_heuristics_are_the_lines_of_the_ranking_and_a_filter_cuts_them(shared_catalog):
     wanted, ranking = (
-        Filter(shared_catalog.run(), place=1),
+        NeuronFilter(shared_catalog.run(), place=1),
         usage.heuristics(shared_catalog, place=1, count=999),
     )
     lines = {row["heuristic"]: row for row in browse.find_heuristics(shared_catalog, wanted)}
@@ -121,7 +121,7 @@ def test_a_carrier_shows_its_prompts_and_the_top_neuron_that_it_carries_most_in(
 
 
 def test_a_heuristic_has_its_prompts(shared_catalog):
-    for row in browse.find_heuristics(shared_catalog, Filter(shared_catalog.run()))[:3]:
+    for row in browse.find_heuristics(shared_catalog, NeuronFilter(shared_catalog.run()))[:3]:
         reach = survey.reach(shared_catalog, row["heuristic"])
         prompts = shared_catalog.arrays(f"FROM prompts WHERE {row['heuristic']} ORDER BY a, b")
         assert (

@@ -53,7 +53,7 @@ def test_a_prompt_matches_the_neurons_that_fire_on_it(known, a, b):
 
     firing, prompt = {name for name in FIRING if NEURONS[name](a, b, "")}, f"{a} + {b}"
     assert among(compose.for_prompt(known, prompt, limit=1000).neurons) == firing
-    found, _ = browse.find_neurons(known, browse.Filter(known.run(), search=prompt), limit=1000)
+    found, _ = browse.find_neurons(known, browse.NeuronFilter(known.run(), search=prompt), limit=1000)
     assert among(browse.neurons_in(found)) == firing
     explanation = explain(known, prompt)
     grouped = breakdown.break_down(known, explanation)
@@ -93,11 +93,11 @@ def test_an_echo_is_marked_and_leads_nothing(known):
     assert copier not in survey.best_examples(known, count=96)
     assert copier not in compose.where(known, "true").neurons
     assert copier in compose.where(known, "is_echo").neurons
-    for row in browse.find_heuristics(known, browse.Filter(run)):
+    for row in browse.find_heuristics(known, browse.NeuronFilter(run)):
         mixed = f"SELECT result // 10 FROM prompts GROUP BY ALL HAVING count(DISTINCT {row['heuristic']}) = 2"
         assert known.sql(mixed), row
     assert label["heuristic"] in [
-        row["heuristic"] for row in browse.find_heuristics(known, browse.Filter(run, echoes=True))
+        row["heuristic"] for row in browse.find_heuristics(known, browse.NeuronFilter(run, echoes=True))
     ]
     real = known.sql("SELECT DISTINCT layer, neuron FROM neuron_labels WHERE place = 0 AND NOT is_echo")
     assert summary.coverage(known)[0]["top_labelled"] == len(real) / 96 < 1

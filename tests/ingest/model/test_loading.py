@@ -10,8 +10,8 @@ import tiny
 from huggingface_hub import constants
 
 from neuroncat import NeuroncatError
-from neuroncat.ingest.model.files import Files
 from neuroncat.ingest.model.loading import find_model
+from neuroncat.ingest.model.repository import Files
 
 COMMITS = {"main": "a" * 40, "step10": "b" * 40}
 

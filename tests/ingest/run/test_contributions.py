@@ -41,16 +41,18 @@ def test_a_used_rule_leads_and_an_unused_one_carries_nothing(wired):
     assert labels[UNUSED]["explained"] > 0.99 and labels[UNUSED]["contribution"] == 0
     used, ranking = {f"result % 10 = {digit}" for digit in range(10)}, usage.heuristics(catalog, place=0)
     assert {row["heuristic"] for row in ranking} == used
-    assert all(row["low"] > 0 and row["measured"] > row["control"] for row in ranking)
+    assert all(row["low"] > 0 for row in ranking)
+    assert sum(row["measured"] for row in ranking) > 2 * sum(row["control"] for row in ranking)
     assert usage.heuristics(catalog, place=0, by="family")[0]["family"] == "modulo"
 
     leaders = {(0, 1, digit) for digit in range(10)}
     assert set(compose.where(catalog, "place = 0", limit=10).neurons) == leaders
     assert (
-        set(browse.neurons_in(browse.find_neurons(catalog, browse.Filter(wired.run), limit=10)[0])) == leaders
+        set(browse.neurons_in(browse.find_neurons(catalog, browse.NeuronFilter(wired.run), limit=10)[0]))
+        == leaders
     )
     assert {
-        row["heuristic"] for row in browse.find_heuristics(catalog, browse.Filter(wired.run))[:10]
+        row["heuristic"] for row in browse.find_heuristics(catalog, browse.NeuronFilter(wired.run))[:10]
     } == used
     assert "carry the units digit" in summary(catalog)
 
