@@ -113,11 +113,11 @@ def compare(
         list[str], Argument(metavar="RUN RUN...", help="Runs, or pairs files that were studied.")
     ],
     what: Annotated[
-        Literal["overlap", "neurons", "timeline"] | None,
+        Literal["overlap", "neurons", "timeline", "use"] | None,
         Option(
             "--show",
             help="neurons: which kept their job.",
-            show_default="overlap; for three or more, timeline",
+            show_default="overlap; for three or more, timeline; with a twin, use",
         ),
     ] = None,
     place: Annotated[int | None, Option(help="Only this answer token, counted from the end.")] = None,
