@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from neuroncat.app.objects.bound_catalog import open as open
     from neuroncat.catalog.errors import NeuroncatError
     from neuroncat.catalog.store.reader import Catalog
+    from neuroncat.catalog.tasks.definitions import make_task
 
-__all__ = ["Catalog", "NeuroncatError"]  # a star import must not hide Python's own `open`
+__all__ = ["Catalog", "NeuroncatError", "make_task"]  # a star import must not hide Python's own `open`
 _HOMES = {
     "open": "app.objects.bound_catalog",
     "Catalog": "catalog.store.reader",
+    "make_task": "catalog.tasks.definitions",
     "NeuroncatError": "catalog.errors",
 }
 

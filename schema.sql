@@ -5,13 +5,13 @@
 CREATE TABLE neuroncat_format (version INTEGER NOT NULL);
 INSERT INTO neuroncat_format VALUES (2);
 
--- One model, operator, template and operand range.
+-- One model, task and template.
 CREATE TABLE runs (
     run VARCHAR NOT NULL,               -- readable name, unique in the file
     model VARCHAR NOT NULL,             -- hub name, folder, or the name of a model in memory
     revision VARCHAR,                   -- as asked for; the resolved commit if none was
-    operator VARCHAR NOT NULL,          -- add, sub, mul or div
-    operand_lo BIGINT NOT NULL,
+    operator VARCHAR NOT NULL,          -- the task's name: add, weekdays, a file's name, an expression, ...
+    operand_lo BIGINT NOT NULL,         -- the least and the greatest code of a and b; `operands` lists them all
     operand_hi BIGINT NOT NULL,
     template VARCHAR NOT NULL,          -- the whole prompt, with {a}, {op} and {b}
     template_name VARCHAR,              -- if it is a built-in
@@ -46,6 +46,22 @@ CREATE TABLE runs (
     untrained BOOLEAN NOT NULL          -- the model's architecture, with random weights drawn from `seed`
 );
 
+-- Each run's task. Its results are in `prompts`, so nothing here is ever run. A word's code is its position.
+CREATE TABLE tasks (
+    run VARCHAR NOT NULL,
+    expression VARCHAR,                 -- the SQL that gave the results; NULL for a Python function
+    question VARCHAR NOT NULL,          -- a problem in short, with {a} and {b}
+    answers VARCHAR[] NOT NULL,         -- the text of each result from 0; empty if results are written in digits
+    moduli INTEGER[] NOT NULL,
+    variables VARCHAR[] NOT NULL,       -- the names of its own
+    a_values BIGINT[] NOT NULL,         -- read the axes through the view `operands`
+    a_words VARCHAR[] NOT NULL,
+    a_sampled BOOLEAN NOT NULL,
+    b_values BIGINT[] NOT NULL,
+    b_words VARCHAR[] NOT NULL,
+    b_sampled BOOLEAN NOT NULL
+);
+
 -- Each answer token of a run.
 CREATE TABLE places (
     run VARCHAR NOT NULL,
@@ -66,7 +82,9 @@ CREATE TABLE prompts (
     answer_ids INTEGER[] NOT NULL,
     correct BOOLEAN NOT NULL,
     held_out BOOLEAN NOT NULL,          -- false: in the half on which everything is chosen and fitted
-    next_id INTEGER                     -- the token predicted after the right answer, if the run checks the stop
+    next_id INTEGER,                    -- the token predicted after the right answer, if the run checks the stop
+    answer VARCHAR NOT NULL,            -- the result as it is written
+    variables MAP(VARCHAR, BIGINT)      -- the task's own, as in variables['carry']; NULL if it has none
 );
 
 -- What the model says at each place of each prompt, with the earlier answer tokens forced.
@@ -528,6 +546,7 @@ FROM (
         WHEN 'a % 10 - b % 10' THEN a % 10 - b % 10
         WHEN 'a % 100 + b % 100' THEN a % 100 + b % 100
         WHEN 'a % 100 - b % 100' THEN a % 100 - b % 100
+        ELSE variables[variable]
     END AS value
     FROM prompts JOIN stored_terms USING (run)
 )
@@ -539,12 +558,24 @@ HAVING bool_and(CASE
     ELSE value BETWEEN coalesce(lo, value) AND coalesce(hi, value)
 END);
 
+-- The values of a and of b, in the order of a grid's rows and columns.
+CREATE VIEW operands AS
+SELECT run, operand, position, codes[position + 1] AS value, coalesce(words[position + 1], value::VARCHAR) AS text
+FROM (
+    SELECT run, 'a' AS operand, a_values AS codes, a_words AS words, unnest(range(len(codes))) AS position FROM tasks
+    UNION ALL
+    SELECT run, 'b', b_values, b_words, unnest(range(len(b_values))) FROM tasks
+);
+
 -- Each top neuron's activation on each prompt, to within 0.2% of its range. Filter it by neuron or by prompt.
 CREATE VIEW activations AS
 SELECT run, place, layer, neuron, a, b, low + (('0x' || hex(cells[cell:cell]))::INTEGER - 1) * step AS value
 FROM grids JOIN (
-    SELECT run, place, a, b, (a - operand_lo) * (operand_hi - operand_lo + 1) + b - operand_lo + 1 AS cell
-    FROM predictions JOIN runs USING (run)
+    SELECT run, place, a, b, a_position * width + b_position + 1 AS cell
+    FROM predictions
+    JOIN (SELECT run, value AS a, position AS a_position FROM operands WHERE operand = 'a') USING (run, a)
+    JOIN (SELECT run, value AS b, position AS b_position FROM operands WHERE operand = 'b') USING (run, b)
+    JOIN (SELECT run, len(b_values) AS width FROM tasks) USING (run)
 ) USING (run, place);
 
 -- Each top neuron's weight on each answer token, and on the commonest wrong predictions.

@@ -1,5 +1,6 @@
 """Every figure of the app, as a Plotly figure for a notebook or a paper. `plots.data_of` gives its data.
 
+from neuroncat.catalog.tasks.task import Task
 from neuroncat.catalog.portrait import portrait
 figures.activation(portrait(Catalog(), layer=31, neuron=12)).show()
 """
@@ -17,25 +18,31 @@ from neuroncat.catalog.portrait import Portrait
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows, printable
-from neuroncat.catalog.store.runs import Run
-from neuroncat.catalog.tasks.arithmetic import Problems, find_operator
+from neuroncat.catalog.tasks.task import Problems, Task
 
 
 def accuracy(catalog: Catalog, run: RunName = None, mark: Problems | None = None) -> go.Figure:
     """Where the model is right, with an arrow at one prompt."""
     run = catalog.run(run)
-    drawn = _yes_or_no(survey.accuracy_grid(catalog, run), run, "correct", {"wrong": RED, "right": "#cfe3f2"})
+    drawn = _yes_or_no(
+        survey.accuracy_grid(catalog, run), catalog.task(run), "correct", {"wrong": RED, "right": "#cfe3f2"}
+    )
     if mark:
         arrow = {"ax": -18, "ay": -18, "arrowhead": 2, "arrowwidth": 2, "arrowcolor": "#111111"}
-        drawn.add_annotation(x=mark.b[0], y=mark.a[0], text="", **arrow)
+        # On an axis of names, Plotly takes a number for a position.
+        y, x = (
+            codes[0] if axis.consecutive and not axis.words else axis.positions(codes)[0]
+            for axis, codes in ((mark.task.a, mark.a), (mark.task.b, mark.b))
+        )
+        drawn.add_annotation(x=x, y=y, text="", **arrow)
     return drawn
 
 
 def errors(catalog: Catalog, place: int = 0, run: RunName = None) -> go.Figure:
     """Where the token at one place is wrong, given the right tokens before it."""
     run = catalog.run(run)
-    grid = Grid.of(run, catalog.problems(run, place)[0], misfires.wrong_tokens(catalog, run, place))
-    return _yes_or_no(grid, run, "wrong token", {"right": "#cfe3f2", "wrong": RED})
+    grid = Grid.of(catalog.problems(run, place)[0], misfires.wrong_tokens(catalog, run, place))
+    return _yes_or_no(grid, catalog.task(run), "wrong token", {"right": "#cfe3f2", "wrong": RED})
 
 
 def families(catalog: Catalog, place: int = 0, run: RunName = None) -> go.Figure:
@@ -70,7 +77,9 @@ def means(of: Portrait, variable: str, modulus: int | None = None) -> go.Figure:
     reached = np.concatenate([*series.values(), of.range_of_means])
     margin = 0.06 * np.ptp(reached) or 1
     names = (f"{variable} mod {modulus}" if modulus else variable, "mean activation")
-    drawn = plots.lines(x, series, names, (DOWN, ORANGE)[-len(series) :], showlegend=True)
+    words = {"a": of.task.a.words, "b": of.task.b.words, "result": of.task.answers}.get(variable)
+    ticks = [words[code].strip() for code in x] if words and not modulus else x
+    drawn = plots.lines(ticks, series, names, (DOWN, ORANGE)[-len(series) :], showlegend=True)
     drawn.data[-1].update(mode="lines", line={"dash": "dot", "width": 1.4})  # so that it hides no measurement
     drawn.update_yaxes(range=[reached.min() - margin, reached.max() + margin])
     return drawn.update_xaxes(dtick=1) if len(x) <= 15 and modulus else drawn
@@ -92,8 +101,8 @@ def answer_weights(tokens: list[str], weights: np.ndarray) -> go.Figure:
     )
 
 
-def heuristic(reach: survey.Reach, run: Run) -> go.Figure:
-    return _yes_or_no(reach.grid, run, "holds", {"no": "#f7f7f7", "yes": BLUE})
+def heuristic(reach: survey.Reach) -> go.Figure:
+    return _yes_or_no(reach.grid, reach.prompts.task, "holds", {"no": "#f7f7f7", "yes": BLUE})
 
 
 def waterfall(grouped: Breakdown) -> go.Figure:
@@ -142,7 +151,9 @@ def heads(values: np.ndarray, measure: str) -> go.Figure:
 
 def coverage(catalog: Catalog, bag: bags.Bag) -> go.Figure:
     """How many of a bag's labels are active on each prompt."""
-    return plots.operand_grid(bags.coverage(catalog, bag), _symbol(bag.run), "active labels", signed=False)
+    return plots.operand_grid(
+        bags.coverage(catalog, bag), catalog.task(bag.run), "active labels", signed=False
+    )
 
 
 def ablation(results: Rows) -> go.Figure:
@@ -169,22 +180,18 @@ def ablation(results: Rows) -> go.Figure:
     return plots.figure(traces, "prompts", "accuracy", 320, yaxis={"range": [0, 1.02], "tickformat": ".0%"})
 
 
-def _symbol(run: Run) -> str:
-    return find_operator(run.operator).symbol
-
-
 def _neuron_grid(of: Portrait, grid: Grid, centred: bool) -> go.Figure:
     centre = np.float32(of.facts["mean_activation"] if centred else 0)
     limit = plots.extent(*(each.values - centre for each in (of.grid, of.predicted) if each))
     name = "activation − mean" if centred else "activation"
     shifted = replace(grid, values=grid.values - centre)
-    return plots.operand_grid(shifted, _symbol(of.run), name, limit=limit, height=440)
+    return plots.operand_grid(shifted, of.task, name, limit=limit, height=440)
 
 
-def _yes_or_no(grid: Grid, run: Run, name: str, colours: dict[str, str]) -> go.Figure:
+def _yes_or_no(grid: Grid, task: Task, name: str, colours: dict[str, str]) -> go.Figure:
     no, yes = colours.values()
     scale = [(0, no), (0.5, no), (0.5, yes), (1, yes)]
-    drawn = plots.operand_grid(grid, _symbol(run), name, signed=False, limit=1, colorscale=scale)
+    drawn = plots.operand_grid(grid, task, name, signed=False, limit=1, colorscale=scale)
     return drawn.update_traces(
         colorbar={"tickvals": [0.25, 0.75], "ticktext": list(colours), "len": 0.3, "y": 0.75}
     )

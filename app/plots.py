@@ -3,6 +3,7 @@
 Plotly reads tags in any text, so each function escapes what may come from a catalog.
 """
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape, unescape
 from typing import Any
@@ -13,6 +14,7 @@ from plotly.colors import diverging, sequential
 
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.rows import Rows
+from neuroncat.catalog.tasks.task import Task
 
 Values = Sequence[Any] | np.ndarray
 
@@ -85,13 +87,20 @@ def heatmap(
     return figure([shared | trace], names[0], names[1], height, **layout)
 
 
-def operand_grid(grid: Grid, symbol: str, name: str, **options: Any) -> go.Figure:
+def operand_grid(grid: Grid, task: Task, name: str, **options: Any) -> go.Figure:
     """A value for each prompt: a up, b across. The options are those of `heatmap`."""
-    hover = f"%{{y:d}} {symbol} %{{x:d}}<br>{inert(name)} %{{z:.3~g}}<extra></extra>"
-    drawn = heatmap(grid.values, grid.b, grid.a, ("b", "a", name), hovertemplate=hover, **options)
-    ticks = {"nticks": 7, "tickformat": "d"}
+    a, b = grid.a_names or grid.a, grid.b_names or grid.b
+    # Plotly fills in whatever follows a percent sign and a brace, so the task's own text has its braces spelled out.
+    parts = [inert(part).replace("{", "&#123;") for part in re.split(r"\{[ab]\}", task.question)]
+    fields = {"a": "%{y}" if grid.a_names else "%{y:d}", "b": "%{x}" if grid.b_names else "%{x:d}"}
+    filled = [fields[field] for field in re.findall(r"\{([ab])\}", task.question)]
+    asked = "".join(part + field for part, field in zip(parts, [*filled, ""], strict=True))
+    hover = f"{asked}<br>{inert(name)} %{{z:.3~g}}<extra></extra>"
+    drawn = heatmap(grid.values, b, a, ("b", "a", name), hovertemplate=hover, **options)
+    across, up = ({"nticks": 13} if _is_text(axis) else {"nticks": 7, "tickformat": "d"} for axis in (b, a))
+    square = {"scaleanchor": "x"} if len(a) == len(b) else {}
     drawn.layout.width = drawn.layout.height + 100  # for Python users: a page stretches it to its column
-    return drawn.update_layout(xaxis=ticks, yaxis=ticks | {"scaleanchor": "x", "constraintoward": "top"})
+    return drawn.update_layout(xaxis=across, yaxis=up | square | {"constraintoward": "top"})
 
 
 def bars(
@@ -117,10 +126,10 @@ def lines(
 ) -> go.Figure:
     mode = "lines+markers" if len(x) <= 25 else "lines"
     traces = (
-        go.Scatter(x=x, y=y, name=inert(name), mode=mode, line={"color": colour, "width": 1.6})
+        go.Scatter(x=_inert_all(x), y=y, name=inert(name), mode=mode, line={"color": colour, "width": 1.6})
         for (name, y), colour in zip(series.items(), colours, strict=False)
     )
-    return figure(traces, *names, hovermode="x unified", **layout)
+    return figure(traces, *names, hovermode="x unified", xaxis=_axis_type(x), **layout)
 
 
 def extent(*arrays: np.ndarray) -> float:

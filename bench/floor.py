@@ -7,7 +7,7 @@ import numpy as np
 from shapes import SHAPES, random_llama
 
 from neuroncat.catalog.store.rows import Rows
-from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
+from neuroncat.catalog.tasks.definitions import make_task
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest.labels.rules import Rulebook
 from neuroncat.ingest.model.batches import ROW_WIDTH
@@ -19,8 +19,10 @@ TOP = 200
 
 def main() -> None:
     layers, d_model, width, heads, key_heads, vocabulary = SHAPES["llama-8b"]
-    add = OPERATORS["add"]
-    prompts = tokenize(random_llama("toy")[1], Template.find("bare", add), Problems.grid(add, 0, 299))
+    add = make_task("add")
+    prompts = tokenize(
+        random_llama("toy")[1], Template.find("bare", add), make_task("add", operands=(0, 299)).problems()
+    )
     sequences, count = prompts.sequences(), len(prompts)
     packing, length = pack(sequences, ROW_WIDTH), int(sequences.lengths.max())
     distinct = sum(len(np.unique(sequences.tokens[:, : end + 1], axis=0)) for end in range(length))

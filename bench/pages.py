@@ -22,7 +22,7 @@ from neuroncat import Catalog
 from neuroncat.app.server import HOST, free_port
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.runs import Run
-from neuroncat.catalog.tasks.arithmetic import find_operator
+from neuroncat.catalog.tasks.built_in import OPERATORS
 
 # Follows a link, and gives the seconds until the server's script has ended and until every chart is drawn.
 VISIT = """async (address) => {
@@ -47,7 +47,7 @@ def views(catalog: Catalog, run: Run) -> list[tuple[str, dict[str, object]]]:
         query = "SELECT layer, neuron FROM neurons WHERE run = $run AND place = 0 AND rank = $rank ORDER BY layer DESC"
         return "{layer}:{neuron}".format(**catalog.sql(query, run=run.run, rank=rank)[0])
 
-    a, b, symbol = run.operand_hi - 3, run.operand_lo + 7, find_operator(run.operator).symbol
+    a, b, symbol = run.operand_hi - 3, run.operand_lo + 7, OPERATORS[run.operator].symbol
     filters: list[dict[str, object]] = [
         {},
         {"page": 50},

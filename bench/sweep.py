@@ -19,7 +19,8 @@ from shapes import random_llama
 
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.runs import DEMO_MODEL
-from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
+from neuroncat.catalog.tasks.definitions import make_task
+from neuroncat.catalog.tasks.halves import split
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest import ingest
 from neuroncat.ingest.interventions.edits import knockout, treat
@@ -27,11 +28,11 @@ from neuroncat.ingest.labels.rules import Rulebook
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.loading import find_model
 from neuroncat.ingest.progress import QUIET
-from neuroncat.ingest.prompts.tokens import Prompts, split, tokenize
+from neuroncat.ingest.prompts.tokens import Prompts, tokenize
 from neuroncat.ingest.run.measure import place_records
 from neuroncat.ingest.run.sweep import sweep
 
-ADD = OPERATORS["add"]
+ADD = make_task("add")
 BAGS = 100
 
 
@@ -65,7 +66,7 @@ def main(case: Literal["demo", "llama-8b", "toy"]) -> None:
     demo = case == "demo"
     source = find_model(DEMO_MODEL) if demo else find_model(*random_llama(case))
     runner, hi = Runner(source.load()), {"demo": 99, "llama-8b": 299, "toy": 29}[case]
-    problems, template = Problems.grid(ADD, 0, hi), "few-shot" if demo else "bare"
+    problems, template = make_task("add", operands=(0, hi)).problems(), "few-shot" if demo else "bare"
     if demo:
         problems = problems.take(problems.a % 5 == 2)
     prompts = tokenize(source.tokenizer, Template.find(template, ADD), problems)

@@ -13,9 +13,12 @@ import typer
 from neuroncat import Catalog
 from neuroncat.catalog.bags import save_bag
 from neuroncat.catalog.compose import where
-from neuroncat.catalog.store.grids import LEVELS, cell_index
+from neuroncat.catalog.store.grids import LEVELS
 from neuroncat.catalog.store.runs import Run, identity_of, now
-from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
+from neuroncat.catalog.store.stored_tasks import task_row
+from neuroncat.catalog.tasks.definitions import make_task
+from neuroncat.catalog.tasks.task import Problems
+from neuroncat.catalog.tasks.templates import Template
 from neuroncat.catalog.writer import write_run
 from neuroncat.ingest.arrow import blobs, ragged, table
 from neuroncat.ingest.labels.rules import Rulebook
@@ -23,6 +26,7 @@ from neuroncat.ingest.run.tables import name_heuristics
 
 HEURISTICS = 6000
 LABELS = (0.04, 0.08, 0.16, 0.22, 0.5)  # the shares of neurons with 0 to 4 labels, as in the demo
+OPERATORS = ("add", "sub", "mul", "div")
 TOKENS = 1000  # an answer's one token is its last three digits
 Random = np.random.Generator
 
@@ -42,19 +46,23 @@ LLAMA_3_8B = Size()
 
 
 def write_synthetic(
-    path: str | Path, size: Size = LLAMA_3_8B, operators: tuple[str, ...] = tuple(OPERATORS), seed: int = 0
+    path: str | Path, size: Size = LLAMA_3_8B, operators: tuple[str, ...] = OPERATORS, seed: int = 0
 ) -> Catalog:
     """Add a run and a bag for each operator. At full size, four take 2.6 GB of disk."""
     catalog, random = Catalog(path), np.random.default_rng(seed)
     for operator in operators:
-        problems = Problems.grid(OPERATORS[operator], 0, size.side - 1)
+        problems = make_task(operator, operands=(0, size.side - 1)).problems()
         book, answers = Rulebook(problems), np.unique(problems.result % TOKENS)
         tables = _prompts(problems, answers, random) | _neurons(size, book, random)
         tables |= _top_neurons(size, book, tables, len(answers), random) | _heads(size, random)
         accuracy = float(tables["prompts"]["correct"].to_numpy().mean())
         place = {"place": 0, "prompts": len(problems), "accuracy": accuracy, "false_label_rate": 0.0}
         run = _run(size, operator, seed, len(problems), accuracy)
-        run = write_run(catalog, run, {**name_heuristics(book, tables), "places": [place]})
+        run = write_run(
+            catalog,
+            run,
+            {**name_heuristics(book, tables), "places": [place], "tasks": [task_row(problems.task)]},
+        )
         save_bag(catalog, run.run, where(catalog, "family = 'modulo'", run, limit=50), overwrite=True)
     return catalog
 
@@ -68,7 +76,8 @@ def _prompts(problems: Problems, answers: np.ndarray, random: Random) -> dict[st
         "prompts": table(
             **pairs,
             result=problems.result,
-            text=[f"{a}{problems.operator.symbol}{b}=" for a, b in zip(problems.a, problems.b, strict=True)],
+            text=Template.find("bare", problems.task).fill(problems),
+            answer=problems.answers(),
             token_ids=ragged(ids, ids >= 0),
             answer_ids=ragged(answer[:, None], answer[:, None] >= 0),
             correct=correct,
@@ -146,7 +155,7 @@ def _top_neurons(
     rule, coefficient = labels["heuristic"].to_numpy(), labels["coefficient"].to_numpy(np.float32)
     problems, count = book.problems, len(neurons)
     cells, noise = (
-        cell_index(problems, 0, size.side),
+        problems.cells,
         random.normal(0, 0.15, len(problems) + count).astype(np.float32),
     )
     codes, low, step = np.zeros((count, size.side**2), np.uint8), np.empty(count), np.empty(count)

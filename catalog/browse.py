@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
+import numpy as np
 from sqlalchemy import ColumnElement, Select, and_, column, func, literal, or_, select, table, true, tuple_
 from sqlalchemy.types import Boolean, Float, Integer, String
 
-from neuroncat.catalog import compose
+from neuroncat.catalog import asking, compose
 from neuroncat.catalog.bags import Bag, Neuron, recipe_of
 from neuroncat.catalog.errors import NeuroncatError, check_count
 from neuroncat.catalog.heuristics.families import PLAIN_VARIABLES
@@ -18,7 +19,7 @@ from neuroncat.catalog.store.literals import as_text, listed
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run
-from neuroncat.catalog.tasks.arithmetic import Problems, parse_problem
+from neuroncat.catalog.tasks.task import Problems, Task
 
 LAYER, NEURON, HEURISTIC = column("layer", Integer), column("neuron", Integer), column("heuristic", String)
 TURN = column("turn", Integer)
@@ -49,6 +50,7 @@ class NeuronFilter:
     heuristic: str | None = None
     search: str = ""
     echoes: bool = False  # only echoes, in place of every other label
+    task: Task | None = None  # the run's, which a search needs, since it may name a problem
 
     def rows(self, name: str, *columns: Any) -> Select[Any]:
         """From a table, the rows of this run and place."""
@@ -112,16 +114,16 @@ class NeuronFilter:
     @property
     def _prompt(self) -> Problems | None:
         """The problem that the search names, if it does."""
-        try:
-            problem, run = parse_problem(re.sub(r"=\s*\d+\s*$", "", self.search)), self.run
-        except NeuroncatError:
+        if not self.search.strip():
             return None
-        if problem.operator.name != run.operator:
-            raise NeuroncatError(f"run {run.run} is of {run.operator}, not of {problem.operator.name}")
-        if not all(run.operand_lo <= operand[0] <= run.operand_hi for operand in (problem.a, problem.b)):
-            raise NeuroncatError(
-                f"{self.search.strip()!r} is outside run {run.run}, whose operands are {run.operand_lo}-{run.operand_hi}"
-            )
+        assert self.task, "a search needs the run's task"
+        text, run = re.sub(r"=\s*-?\w+\s*$", "", self.search), self.run
+        if not (pair := asking.read_pair(self.task, text)):
+            if operator := asking.operator_in(text):
+                raise NeuroncatError(f"run {run.run} is of {run.operator}, not of {operator}")
+            return None
+        if not asking.in_grid(problem := Problems(self.task, np.array(pair[:1]), np.array(pair[1:]))):
+            raise asking.outside(self.search, run, self.task)
         return problem
 
 
@@ -202,7 +204,7 @@ def grids_of(catalog: Catalog, run: Run, neurons: Sequence[Neuron]) -> dict[Neur
         for layer, neuron, values in zip(
             stack.layer.tolist(), stack.neuron.tolist(), stack.values, strict=True
         ):
-            grids[Neuron(place, layer, neuron)] = Grid.of(run, stack.problems, values)
+            grids[Neuron(place, layer, neuron)] = Grid.of(stack.problems, values)
     return grids
 
 

@@ -39,7 +39,7 @@ def leading(catalog: Catalog, run: Run, place: int, count: int = 4) -> list[Carr
     for row, text in zip(rows, texts, strict=True):
         neuron = neurons.get(text)
         found.append(
-            Carrier(row, Grid.of(run, problems, rules[text].mask(problems)), neuron, neuron and grids[neuron])
+            Carrier(row, Grid.of(problems, rules[text].mask(problems)), neuron, neuron and grids[neuron])
         )
     return found
 

@@ -6,6 +6,7 @@ from itertools import islice
 
 import numpy as np
 
+from neuroncat.catalog.asking import find_problem, outside
 from neuroncat.catalog.bags import Bag, Neuron, Pair, recipe_of
 from neuroncat.catalog.errors import NeuroncatError, check_count, option
 from neuroncat.catalog.heuristics.labels import Label
@@ -13,7 +14,7 @@ from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.store.weights import answer_columns, sampled_gradients, weights_on_answers
-from neuroncat.catalog.tasks.arithmetic import Problems, parse_problem
+from neuroncat.catalog.tasks.task import Problems
 
 DEFAULT_LIMIT = 50
 FEWEST_GRADIENTS = 8
@@ -38,8 +39,8 @@ def for_prompt(
     catalog: Catalog, text: str, run: RunName = None, place: int | None = None, limit: int | None = None
 ) -> Bag:
     """The neurons that a label calls active on one prompt, largest contribution first."""
-    problem = parse_problem(text)
-    run, limit = catalog.run(run, problem.operator.name), DEFAULT_LIMIT if limit is None else limit
+    run, problem = find_problem(catalog, text, run)
+    limit = DEFAULT_LIMIT if limit is None else limit
     found = catalog.sql(
         "FROM prompts WHERE run = $run AND a = $a AND b = $b",
         run=run.run,
@@ -47,11 +48,9 @@ def for_prompt(
         b=int(problem.b[0]),
     )
     if not found:
-        raise NeuroncatError(
-            f"{text.strip()!r} is outside run {run.run}, whose operands are {run.operand_lo}-{run.operand_hi}"
-        )
+        raise outside(text, run, problem.task)
     condition = f"place < {len(found[0]['answer_ids'])} AND {ACTIVE}"
-    shown = f"{problem.a[0]} {problem.operator.symbol} {problem.b[0]}"
+    [shown] = problem.questions()
     neurons = _labelled(catalog, run, place, limit, condition, holding=catalog.holding(run, problem))
     return Bag(run, neurons, recipe_of(f"prompt {shown}", place, limit), shown, _pairs(problem))
 

@@ -6,17 +6,19 @@ Much of that raises every answer token alike, so neurons are ranked by their `le
 the token above its rival. The rival is the average answer token or, for a wrong token, the right one.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
+from neuroncat.catalog.asking import find_problem
 from neuroncat.catalog.errors import NeedsModelError, NeuroncatError, check_count, option
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows, one_line, printable
 from neuroncat.catalog.store.runs import Run
-from neuroncat.catalog.tasks.arithmetic import Problems, parse_problem
+from neuroncat.catalog.tasks.task import Problems
 
 COUNT = 5  # neurons shown that raised a token, and as many that lowered it
 READING = (
@@ -58,9 +60,8 @@ class Explanation:
 
     @property
     def headline(self) -> str:
-        problem = self.problem
-        asked = f"{problem.a[0]} {problem.operator.symbol} {problem.b[0]}"
-        verdict = "right" if self.correct else f"wrong, it is {problem.result[0]}"
+        [asked], [answer] = self.problem.questions(), self.problem.answers()
+        verdict = "right" if self.correct else f"wrong, it is {answer}"
         return printable(f"{asked}: the model says {self.answer} ({verdict})")
 
     def __repr__(self) -> str:
@@ -116,9 +117,8 @@ _COLUMNS = (
 
 def explain(catalog: Catalog, text: str, run: RunName = None) -> Explanation:
     """From the stored grids of the top neurons. Raises `NeedsModelError` if they cannot answer."""
-    problem = parse_problem(text)
     with catalog.session():
-        run = catalog.run(run, problem.operator.name)
+        run, problem = find_problem(catalog, text, run)
         at = {"run": run.run, "a": int(problem.a[0]), "b": int(problem.b[0])}
         prompt = catalog.sql("FROM prompts WHERE run = $run AND a = $a AND b = $b", **at)
         if not prompt or not run.linear_writes:
@@ -128,11 +128,17 @@ def explain(catalog: Catalog, text: str, run: RunName = None) -> Explanation:
         )
         tokens = {row["token_id"]: row for row in catalog.sql("FROM tokens WHERE run = $run", run=run.run)}
         explained = [_stored_token(catalog, run, prediction, tokens) for prediction in predictions]
+
+    def unfinished(token: TokenExplanation) -> bool:
+        if problem.task.answers:
+            return token.place > 0
+        return run.checks_stop and bool(re.fullmatch(r"-|-?\d+", token.token.strip()))
+
     said = ""
     for token in explained:
         said += token.token
         if token.token != token.right_token:
-            said += "..." if token.token.strip().isdecimal() and run.checks_stop else ""
+            said += "..." if unfinished(token) else ""
             break
     else:
         said += "" if prompt[0]["correct"] else tokens[prompt[0]["next_id"]]["token"] + "..."
@@ -158,7 +164,7 @@ def _stored_token(catalog: Catalog, run: Run, prediction: Row, tokens: dict[int,
         f"list_avg(weights[:{answers}])" if said is right else f"weights[{int(right['weight_index']) + 1}]"
     )
     # A few layers at a time: in one scan DuckDB copies 2,048 whole grids at once, 400 MB more at 300 x 300.
-    step = max(1, 2**25 // (run.top * run.side**2))
+    step = max(1, 2**25 // (run.top * catalog.task(run).defined.size))
     activations = " UNION ALL ".join(
         "SELECT run, layer, neuron, value AS activation FROM activations"
         f" WHERE run = $run AND place = $place AND a = $a AND b = $b AND layer BETWEEN {first} AND {first + step - 1}"

@@ -84,7 +84,7 @@ def document(catalog: Catalog, bag: Bag, run: Run) -> dict[str, Any]:
         "version": BAG_VERSION,
         "model": run.model,
         "revision": run.revision,
-        "run": {field: getattr(run, field) for field in RUN_FIELDS},
+        "run": {field: getattr(run, field) for field in RUN_FIELDS} | {"task": catalog.task(run).identity},
         "bag": {
             "name": bag.name,
             "chosen_on": bag.run.run,

@@ -11,7 +11,7 @@ from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.export import BAG_VERSION
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.spreadsheets import read_sheet, read_text
-from neuroncat.catalog.tasks.arithmetic import MAX_OPERAND
+from neuroncat.catalog.tasks.axes import MAX_OPERAND
 
 
 def read_bag(catalog: Catalog, path: str | Path, run: RunName = None, place: int = 0) -> Bag:
@@ -61,9 +61,9 @@ def _from_json(catalog: Catalog, path: Path, content: dict[str, Any], named: Run
     bag = of_neurons(catalog, neurons, run, str(about["recipe"]))
     if run in same:  # elsewhere the neurons take the labels that they have there
         bag = replace(bag, neurons=neurons)
-    if about["target"] is not None and all(
-        getattr(run, key) == made[key] for key in ("operator", "operand_lo", "operand_hi")
-    ):
+    same_range = all(getattr(run, key) == made[key] for key in ("operator", "operand_lo", "operand_hi"))
+    # A bag of 0.2.0 names no task: there, the operator and the range were all of it.
+    if about["target"] is not None and same_range and made.get("task") in (None, catalog.task(run).identity):
         pairs = frozenset((_whole(a), _whole(b)) for a, b in about["target_pairs"])
         bag = replace(bag, target=str(about["target"]), target_pairs=pairs)
     return bag

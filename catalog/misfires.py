@@ -16,7 +16,7 @@ from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.heuristics.labels import Fit, Label
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
-from neuroncat.catalog.tasks.arithmetic import Problems
+from neuroncat.catalog.tasks.task import Problems
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,7 @@ from neuroncat.catalog.store.paths import check_writable
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.weights import answer_columns, weights_on_answers
-from neuroncat.catalog.tasks.arithmetic import Problems
+from neuroncat.catalog.tasks.task import Problems
 from neuroncat.catalog.writer import insert, remove
 
 THRESHOLD = 0.6
@@ -93,7 +93,7 @@ def paper_families(problems: Problems) -> Iterator[tuple[str, list[Heuristic]]]:
         ]:
             yield family, kept
 
-    lengths = (2, 10, 100) if problems.operator.name == "div" else (10, 30, 50, 100)
+    lengths = (2, 10, 100) if problems.task.name == "div" else (10, 30, 50, 100)
     patterns = [
         "".join(pattern) for pattern in product("_0123456789", repeat=3) if 0 < pattern.count("_") < 3
     ]

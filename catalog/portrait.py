@@ -13,7 +13,7 @@ from neuroncat.catalog.store.grids import LEVELS, Grid
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run
-from neuroncat.catalog.tasks.arithmetic import Problems, find_operator
+from neuroncat.catalog.tasks.task import Problems, Task
 
 BY_VALUE = "length(trim(token)), trim(token), token"  # the order in which answer tokens are shown
 BINS = 51  # five stored levels each: bins that cut across the levels would show a false comb
@@ -22,6 +22,7 @@ BINS = 51  # five stored levels each: bins that cut across the levels would show
 @dataclass(frozen=True, eq=False)
 class Portrait:
     run: Run
+    task: Task
     neuron: Neuron
     facts: Row  # its row of `neurons`
     labels: Rows  # its rows of `neuron_labels`, the primary first and echoes last
@@ -33,7 +34,7 @@ class Portrait:
     def problems(self) -> Problems:
         """The prompts of its place."""
         rows, columns = np.nonzero(~self.predicted.missing)
-        return Problems(find_operator(self.run.operator), self.predicted.a[rows], self.predicted.b[columns])
+        return Problems(self.task, self.predicted.a[rows], self.predicted.b[columns])
 
     @property
     def measured(self) -> Grid:
@@ -48,9 +49,9 @@ class Portrait:
 
     @property
     def natural_residue(self) -> tuple[str, int]:
-        """The variable and modulus of its first label that has one; else the result's last digit."""
+        """The variable and modulus of its first label that has one; else the result, and the task's modulus or 10."""
         terms = (term for rule in self.rules for term in rule.terms if isinstance(term, Residues))
-        return next(((term.variable, term.modulus) for term in terms), ("result", 10))
+        return next(((term.variable, term.modulus) for term in terms), ("result", (*self.task.moduli, 10)[0]))
 
     @cached_property
     def range_of_means(self) -> tuple[float, float]:
@@ -95,6 +96,7 @@ class Portrait:
 def portrait(catalog: Catalog, layer: int, neuron: int, place: int = 0, run: RunName = None) -> Portrait:
     with catalog.session():
         run, own = catalog.run(run), Neuron(place, layer, neuron)
+        task = catalog.task(run)
         predicted = catalog.predicted_grid(layer, neuron, place, run)
         [facts] = neuron_rows(catalog, run, [own])
         labels = catalog.sql(
@@ -105,7 +107,9 @@ def portrait(catalog: Catalog, layer: int, neuron: int, place: int = 0, run: Run
         )
         rules = catalog.heuristics(run, [label["heuristic"] for label in labels])
         grid = catalog.grid(layer, neuron, place, run) if facts["has_grid"] else None
-    return Portrait(run, own, facts, labels, [rules[label["heuristic"]] for label in labels], predicted, grid)
+    return Portrait(
+        run, task, own, facts, labels, [rules[label["heuristic"]] for label in labels], predicted, grid
+    )
 
 
 def tokens_written(catalog: Catalog, of: Portrait) -> dict[str, list[tuple[str, float]]]:

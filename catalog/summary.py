@@ -78,7 +78,7 @@ def summary(catalog: Catalog, run: RunName = None) -> str:
     with catalog.session():
         run = catalog.run(run)
         lines = [
-            printable(f"Run {run.run}: {run.model}, {run.operator} on {run.operand_lo}-{run.operand_hi}"),
+            printable(f"Run {run.run}: {run.model}, {catalog.task(run)}"),
             f"Template: {run.template_name or 'your own'}, {run.template!r}",
             f"Accuracy: {run.accuracy:.1%} of {run.prompts:,} prompts",
             *warnings(catalog, run),
@@ -113,5 +113,5 @@ def _tokenizer_notes(catalog: Catalog, run: Run) -> Iterator[str]:
     )
     if found["spaces"] > 0.5:
         yield "It mostly writes a space where the answer should begin: try the template with a space at its end."
-    if found["widest"] > 1 and run.places > 1:
+    if found["widest"] > 1 and run.places > 1 and not catalog.task(run).answers:
         yield "Answers split into tokens of several digits, so a place is not one column."

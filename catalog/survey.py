@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from neuroncat.catalog.asking import operator_in, read_pair
 from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.browse import neurons_in
 from neuroncat.catalog.errors import NeuroncatError
@@ -12,7 +13,7 @@ from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.runs import Run
-from neuroncat.catalog.tasks.arithmetic import Problems, find_operator, parse_problem
+from neuroncat.catalog.tasks.task import Problems
 
 UNLABELLED = "no label"
 HEAD_MEASURES = ("direct_logit", "effect", "attention_to_a", "attention_to_operator", "attention_to_b")
@@ -22,7 +23,7 @@ def accuracy_grid(catalog: Catalog, run: RunName = None) -> Grid:
     """1 where the whole answer is right, else 0."""
     run = catalog.run(run)
     found = catalog.arrays("SELECT a, b, correct FROM prompts WHERE run = $run", run=run.run)
-    return Grid.of(run, Problems(find_operator(run.operator), found["a"], found["b"]), found["correct"])
+    return Grid.of(Problems(catalog.task(run), found["a"], found["b"]), found["correct"])
 
 
 def families_by_layer(catalog: Catalog, place: int = 0, run: RunName = None) -> dict[str, np.ndarray]:
@@ -104,26 +105,28 @@ def reach(catalog: Catalog, heuristic: str, run: RunName = None, place: int = 0)
         problems, _ = catalog.problems(run, place)
         correct = catalog.matching("correct", run)[catalog.matching(f"len(answer_ids) > {place:d}", run)]
     holds = rule.mask(problems)
-    return Reach(rule, Grid.of(run, problems, holds), problems.take(holds), correct[holds])
+    return Reach(rule, Grid.of(problems, holds), problems.take(holds), correct[holds])
 
 
 def run_for(catalog: Catalog, text: str, near: Run) -> Run:
-    """The run to explain a prompt in: this one or, for another operator, the first with the same weights."""
-    operator = parse_problem(text).operator.name
+    """The run to explain a prompt in: this one or, for another task, the first with the same weights."""
     for run in (near, *catalog.runs()):
-        if (run.weights, run.operator) == (near.weights, operator):
+        if run.weights == near.weights and read_pair(catalog.task(run), text):
             return run
-    raise NeuroncatError(
-        f"this model has no run of {operator}: add one with `neuroncat ingest --ops {operator}`"
-    )
+    if operator := operator_in(text):
+        raise NeuroncatError(
+            f"this model has no run of {operator}: add one with `neuroncat ingest --ops {operator}`"
+        )
+    return near
 
 
-def sample_prompt(catalog: Catalog, run: Run) -> tuple[int, int]:
-    """Operands from the middle of the grid, of a prompt that the model gets right if there is one."""
-    [row] = catalog.sql(
+def sample_prompt(catalog: Catalog, run: Run) -> str:
+    """A problem from the middle of the grid, which the model gets right if there is such a one."""
+    task = catalog.task(run)
+    found = catalog.arrays(
         "SELECT a, b FROM prompts WHERE run = $run ORDER BY correct DESC, abs(a - $a) + abs(b - $b), a, b LIMIT 1",
         run=run.run,
-        a=run.operand_lo + run.side * 59 // 100,
-        b=run.operand_lo + run.side * 36 // 100,
+        a=task.a.codes[len(task.a) * 59 // 100],
+        b=task.b.codes[len(task.b) * 36 // 100],
     )
-    return row["a"], row["b"]
+    return Problems(task, found["a"], found["b"]).questions()[0]

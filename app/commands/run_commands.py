@@ -25,8 +25,21 @@ commands = Typer()
 @commands.command()
 def ingest(
     model: Annotated[str, Argument(help="A hub name or a folder.")] = DEMO_MODEL,
-    ops: Annotated[str | None, Option(help="Any of add,sub,mul,div.", show_default="add")] = None,
-    operands: Annotated[str | None, Option(help="The range of a and b.", show_default="0-99")] = None,
+    ops: Annotated[str | None, Option(help="Any of add,sub,mul,div,remainder.", show_default="add")] = None,
+    task: Annotated[
+        str | None,
+        Option(metavar="NAME|FILE", help="An operator, add-mod-N, larger, weekdays, months, or a TOML file."),
+    ] = None,
+    result: Annotated[
+        str | None, Option(metavar="SQL", help="A task of your own, such as '(a + b) % 113'.")
+    ] = None,
+    operands: Annotated[
+        str | None,
+        Option(help="The values of a and b: 0-99, -9 to 9, 0-990 by 10, or 2,3,5.", show_default="0-99"),
+    ] = None,
+    sample: Annotated[
+        int | None, Option(metavar="N", help="Draw about so many prompts from a large range of operands.")
+    ] = None,
     template: Annotated[
         str | None,
         Option(
@@ -72,7 +85,10 @@ def ingest(
         model,
         db,
         ops=ops,
+        task=task,
+        result=result,
         operands=operands,
+        sample=sample,
         template=template,
         revision=revision,
         adapter=adapter,

@@ -29,8 +29,11 @@ export default function ({ data: destination }) {
   function hover(event) {
     const plot = event.target.closest(".js-plotly-plot");
     if (!plot?.layout?.meta?.link) return;
+    // A word on an axis was escaped for Plotly.
+    const linked = (tick) => encodeURIComponent(`${tick}`.replaceAll("&lt;", "<").replaceAll("&gt;", ">").replaceAll("&amp;", "&"));
     if (plot.openCell) plot.removeListener("plotly_click", plot.openCell);
-    plot.openCell = ({ points: [{ x, y }] }) => open(plot.layout.meta.link.replace("{x}", x).replace("{y}", y));
+    plot.openCell = ({ points: [{ x, y }] }) =>
+      open(plot.layout.meta.link.replaceAll("{x}", linked(x)).replaceAll("{y}", linked(y)));
     plot.on("plotly_click", plot.openCell);
   }
 

@@ -11,7 +11,7 @@ from neuroncat.app.pages.view import View
 from neuroncat.catalog.browse import grids_of, neurons_in
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.rows import Row
-from neuroncat.catalog.tasks.arithmetic import find_operator
+from neuroncat.catalog.tasks.task import Problems
 
 
 def label_words(row: Row) -> str:
@@ -29,13 +29,15 @@ def head_name(layer: int, head: int) -> str:
     return f"L{layer} head {head}"
 
 
-def prompt_words(view: View, a: object, b: object) -> str:
-    return f"{a} {find_operator(view.run.operator).symbol} {b}"
+def prompt_words(view: View, a: str, b: str) -> str:
+    return view.catalog.task(view.run).ask(a, b)
 
 
-def prompt_link(view: View, a: int, b: int, result: int) -> Markup:
-    words = prompt_words(view, a, b)
-    return link(view.link("prompt", prompt=words), f"{words} = {result}", kind="whole")
+def prompt_links(view: View, problems: Problems) -> list[Markup]:
+    return [
+        link(view.link("prompt", prompt=asked), f"{asked} = {answer}", kind="whole")
+        for asked, answer in zip(problems.questions(), problems.answers(), strict=True)
+    ]
 
 
 def cell_link(view: View) -> str:

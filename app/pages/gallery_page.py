@@ -71,7 +71,13 @@ def heuristic_filter(view: View) -> NeuronFilter:
     with last:
         echoes = address.switch("Echoes", "echoes", help=TERMS["echo"])
     return NeuronFilter(
-        view.run, view.place, families=tuple(family), variables=tuple(variable), search=search, echoes=echoes
+        view.run,
+        view.place,
+        families=tuple(family),
+        variables=tuple(variable),
+        search=search,
+        echoes=echoes,
+        task=view.catalog.task(view.run),
     )
 
 

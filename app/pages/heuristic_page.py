@@ -73,7 +73,7 @@ def _rule(view: View, heuristic: str, echoes: bool) -> None:
     parts.section(f"When {reach.rule.english}")
     left, right = st.columns([2, 3], gap="large")
     with left:
-        parts.chart(figures.heuristic(reach, view.run), "Its prompts", cell_link=cards.cell_link(view))
+        parts.chart(figures.heuristic(reach), "Its prompts", cell_link=cards.cell_link(view))
     with right:
         parts.facts(
             {
@@ -85,8 +85,7 @@ def _rule(view: View, heuristic: str, echoes: bool) -> None:
         st.code(reach.rule.sql, language="sql", wrap_lines=True)
         if not echoes:
             _nearly_equal(view, heuristic)
-        some = reach.examples()
-        links = [cards.prompt_link(view, *each) for each in zip(some.a, some.b, some.result, strict=True)]
+        links = cards.prompt_links(view, reach.examples())
         parts.note("A sample of its prompts:")
         st.html(parts.tag("div", *links, kind="gallery"))
     everything = parts.link(view.link("neurons", heuristic=heuristic, echoes=echoes), f"Browse all {total:,}")

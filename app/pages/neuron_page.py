@@ -1,5 +1,6 @@
 """Neuron: its grid beside what its labels predict, and all else that the catalog knows of it."""
 
+import numpy as np
 import streamlit as st
 
 from neuroncat.app import figures
@@ -13,6 +14,7 @@ from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.heuristics.families import PLAIN_VARIABLES
 from neuroncat.catalog.portrait import Portrait, answer_weights, elsewhere, portrait, tokens_written
 from neuroncat.catalog.similar import similar
+from neuroncat.catalog.tasks.task import Problems
 
 MODULI = (*range(2, 14), 15, 20, 25, 50, 100)
 
@@ -147,7 +149,9 @@ def _profiles(view: View, of: Portrait) -> None:
             variables = list(dict.fromkeys([*PLAIN_VARIABLES, variable]))
             variable = address.choice("Variable", "of", variables, variable, label_visibility="collapsed")
             words = {"format_func": "mod {}".format, "label_visibility": "collapsed"}
-            modulus = address.choice("Modulus", "mod", sorted({*MODULI, modulus}), modulus, **words)
+            modulus = address.choice(
+                "Modulus", "mod", sorted({*MODULI, *of.task.moduli, modulus}), modulus, **words
+            )
         with above:
             parts.chart(figures.means(of, variable, modulus), "Mean by residue")
     if of.grid:
@@ -168,9 +172,12 @@ def _extremes(view: View, of: Portrait) -> None:
     columns = st.columns(4, gap="medium")
     for column, name, sign in zip(columns, ("Highest on", "Lowest on"), (1, -1), strict=False):
         with column:
-            rows = (
-                [cards.prompt_link(view, row["a"], row["b"], row["result"]), number(row["activation"])]
-                for row in of.strongest(sign)
+            best = of.strongest(sign)
+            problems = Problems(
+                of.task, np.array([row["a"] for row in best]), np.array([row["b"] for row in best])
+            )
+            rows = zip(
+                cards.prompt_links(view, problems), (number(row["activation"]) for row in best), strict=True
             )
             parts.table([name, ">Activation"], rows)
     for column, (side, tokens) in zip(columns[2:], tokens_written(view.catalog, of).items(), strict=False):
@@ -199,7 +206,7 @@ def _elsewhere(view: View, of: Portrait) -> None:
     if rows := elsewhere(view.catalog, of):
         parts.section("In other places and runs")
         parts.table(
-            ["Run", "Operator", "Place", "Label", ">Strength", ">Effect", ">Rank"],
+            ["Run", "Task", "Place", "Label", ">Strength", ">Effect", ">Rank"],
             (
                 [
                     *(row["run"], row["operator"], row["place"]),

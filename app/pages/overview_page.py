@@ -7,6 +7,7 @@ from neuroncat.app.pages import account, cards, parts
 from neuroncat.app.pages.parts import code, link, percent, term
 from neuroncat.app.pages.view import View
 from neuroncat.catalog import browse, summary, survey
+from neuroncat.catalog.tasks.task import Task
 
 
 def show(view: View) -> None:
@@ -14,7 +15,7 @@ def show(view: View) -> None:
     parts.title(
         run.run,
         f"{run.model} on {cards.prompt_words(view, 'a', 'b')}",
-        f" for a and b from {run.operand_lo} to {run.operand_hi}, asked as ",
+        f" for {_operands(catalog.task(run))}, asked as ",
         code("…" * (len(run.template) > 300) + run.template[-300:]),
     )
     with catalog.session():
@@ -73,6 +74,10 @@ def show(view: View) -> None:
         _runs(view)
 
 
+def _operands(task: Task) -> str:
+    return f"a and b in {task.a}" if str(task.a) == str(task.b) else f"a in {task.a} and b in {task.b}"
+
+
 def _examples(view: View) -> None:
     parts.section(
         "The clearest heuristic neurons",
@@ -92,11 +97,11 @@ def _examples(view: View) -> None:
 def _runs(view: View) -> None:
     parts.section("Runs in this catalog")
     parts.table(
-        ["Run", "Model", "Operator", ">Operands", ">Prompts", ">Accuracy", ">False-label rate"],
+        ["Run", "Model", "Task", ">Operands", ">Prompts", ">Accuracy", ">False-label rate"],
         (
             [
                 link(view.link("", run=run.run, place=0), run.run),
-                *(run.model, run.operator, f"{run.operand_lo}–{run.operand_hi}", f"{run.prompts:,}"),
+                *(run.model, run.operator, view.catalog.task(run).operands, f"{run.prompts:,}"),
                 *(percent(run.accuracy), percent(run.false_label_rate)),
             ]
             for run in view.catalog.runs()

@@ -22,7 +22,7 @@ def show(view: View) -> None:
     with catalog.session():
         finder, verdict = st.columns([1, 3], gap="large", vertical_alignment="center")
         with finder:
-            default = cards.prompt_words(view, *remembered(survey.sample_prompt, catalog, view.run))
+            default = remembered(survey.sample_prompt, catalog, view.run)
             typed = address.text("Problem", "prompt", default, label_visibility="collapsed")
         if (run := survey.run_for(catalog, typed, view.run)) != view.run:
             st.query_params.update(run=run.run, place="0")
@@ -67,7 +67,7 @@ def _verdict(view: View, explanation: Explanation, typed: str) -> None:
         else f"The model is wrong: it says {explanation.answer!r}."
     )
     with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
-        equation = cards.prompt_words(view, problem.a[0], problem.b[0]), " = ", *tokens
+        equation = problem.questions()[0], " = ", *tokens
         st.html(tag("p", *equation, kind="answer"), width="content")
         parts.note(
             tag("b", said), " Click a token of the answer to explain it." * (len(explanation.tokens) > 1)

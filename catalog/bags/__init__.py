@@ -12,7 +12,7 @@ from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows, one_line
 from neuroncat.catalog.store.runs import Run, now
-from neuroncat.catalog.tasks.arithmetic import Problems, find_operator
+from neuroncat.catalog.tasks.task import Problems
 from neuroncat.catalog.writer import check_name, insert, remove_everywhere
 
 
@@ -188,8 +188,8 @@ def matches(catalog: Catalog, bag: Bag, problems: Problems) -> np.ndarray:
 def coverage(catalog: Catalog, bag: str | Bag) -> Grid:
     """How many of the bag's labels call their neuron active on each prompt."""
     bag = as_bag(catalog, bag)
-    problems = Problems.grid(find_operator(bag.run.operator), bag.run.operand_lo, bag.run.operand_hi)
-    return Grid.of(bag.run, problems, matches(catalog, bag, problems))
+    problems = catalog.task(bag.run).problems()
+    return Grid.of(problems, matches(catalog, bag, problems))
 
 
 def applied_run(catalog: Catalog, bag: Bag, run: RunName) -> Run:

@@ -14,7 +14,7 @@ from neuroncat.catalog.intervals import wilson
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.runs import Run, identity_of
-from neuroncat.catalog.tasks.arithmetic import Problems
+from neuroncat.catalog.tasks.task import Problems
 
 Mode = Literal["mean", "zero", "clamp", "scale"]
 ARMS = ("bag", "random", "like_effect")
@@ -149,11 +149,7 @@ def matching_prompts(
         least = min(int(np.median(active)) + 1, active.max())
         return f"at least {least} of the bag's labels are active", active >= least
     # The bag knows its prompts only as pairs of its own grid, and its words are never run.
-    if (run.operator, run.operand_lo, run.operand_hi) != (
-        bag.run.operator,
-        bag.run.operand_lo,
-        bag.run.operand_hi,
-    ):
+    if catalog.task(run).identity != catalog.task(bag.run).identity:
         raise NeuroncatError(
             f"run {run.run} has other prompts than bag {bag.name!r} was made for: choose some with {option('on')}"
         )

@@ -6,7 +6,7 @@ Both rules are tried on the prompts of both runs. So `a >= 50` matches `a BETWEE
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -15,7 +15,7 @@ from neuroncat.catalog.heuristics import Heuristic
 from neuroncat.catalog.heuristics.families import FAMILIES
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
-from neuroncat.catalog.tasks.arithmetic import Problems, find_operator
+from neuroncat.catalog.tasks.task import Problems, Task
 
 SAME_RULE = 0.9  # correlation over the prompts; its negative is the same rule in the other polarity
 PROMPTS = 4_000
@@ -32,9 +32,7 @@ class PromptSample:
     def of(cls, catalog: Catalog, runs: Sequence[Run], place: int) -> Self:
         """A sample of each run's prompts that have the place, within the operands that all share, if any."""
         lo, hi = max(run.operand_lo for run in runs), min(run.operand_hi for run in runs)
-        every = {
-            (run.operator, run.operand_lo, run.operand_hi): catalog.problems(run, place)[0] for run in runs
-        }
+        every = {catalog.task(run).identity: catalog.problems(run, place)[0] for run in runs}
         inside = [
             some.take((np.minimum(some.a, some.b) >= lo) & (np.maximum(some.a, some.b) <= hi))
             for some in every.values()
@@ -65,6 +63,7 @@ class PrimaryLabels:
     """
 
     run: Run
+    task: Task
     neuron: np.ndarray  # [neurons]: layer * width + neuron
     rule: np.ndarray  # [neurons]: indices into `texts`
     polarity: np.ndarray
@@ -109,7 +108,12 @@ class PrimaryLabels:
         kept = index[rule] >= 0
         columns = {name: found[name][kept] for name in ("neuron", "polarity", "effect", "explained")}
         return cls(
-            run, rule=index[rule[kept]], texts=texts[order].tolist(), vectors=vectors[order], **columns
+            run,
+            catalog.task(run),
+            rule=index[rule[kept]],
+            texts=texts[order].tolist(),
+            vectors=vectors[order],
+            **columns,
         )
 
     @property
@@ -131,9 +135,9 @@ def alike(vectors: np.ndarray, others: np.ndarray) -> np.ndarray:
     return np.abs(vectors @ others.T) >= SAME_RULE
 
 
-@cache
-def random_rules(operator: str, lo: int, hi: int) -> list[Heuristic]:
+@lru_cache(maxsize=8)
+def random_rules(task: Task) -> list[Heuristic]:
     """A shuffled sample of the rules that such a run's neurons were tried on."""
-    grid = Problems.grid(find_operator(operator), lo, hi)
+    grid = task.problems()
     rules = list(dict.fromkeys(Heuristic.of(rule) for family in FAMILIES for rule in family.rules(grid)))
     return [rules[index] for index in np.random.default_rng(0).permutation(len(rules))[:DRAWN_RULES]]

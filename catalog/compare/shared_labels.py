@@ -30,8 +30,7 @@ class LabelMatcher:
     """The measures, and the work that they share. Each takes a half of the first run, and any other half."""
 
     def __init__(self, first: Halves, second: Halves, sample: PromptSample) -> None:
-        run = second[0].run
-        random = sample.vectors(random_rules(run.operator, run.operand_lo, run.operand_hi))
+        random = sample.vectors(random_rules(second[0].task))
         random = random[random.any(1)]
         # [the half's rules, random rules that the second run could have had]
         self._random_matches = {half: alike(half.vectors, random) for half in first}

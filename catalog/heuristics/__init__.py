@@ -17,7 +17,8 @@ from typing import Any, Self
 import numpy as np
 
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.tasks.arithmetic import VARIABLES, Problems
+from neuroncat.catalog.tasks.task import Problems
+from neuroncat.catalog.tasks.variables import VARIABLES
 
 MAX_TERMS = 4
 DIGIT_NAMES = ("units", "tens", "hundreds", "thousands", "ten-thousands", "hundred-thousands")

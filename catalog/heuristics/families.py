@@ -12,7 +12,7 @@ from itertools import combinations, product
 import numpy as np
 
 from neuroncat.catalog.heuristics import Digits, Heuristic, OneOf, Range, Residues, Term
-from neuroncat.catalog.tasks.arithmetic import Problems
+from neuroncat.catalog.tasks.task import Problems
 
 Rules = Iterable[Heuristic | Term]
 PLAIN_VARIABLES = ("a", "b", "result")
@@ -102,7 +102,7 @@ def digit_patterns(grid: Problems) -> Rules:
 @family("multi_result")
 def multi_results(grid: Problems) -> Rules:
     """The quotient is one of two to four numbers."""
-    if grid.operator.name == "div":
+    if grid.task.name == "div":
         found, counts = np.unique(grid.result, return_counts=True)
         common = found[np.argsort(-counts, kind="stable")[:14]].tolist()
         yield from (OneOf("result", among) for size in (2, 3, 4) for among in combinations(common, size))

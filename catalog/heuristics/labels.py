@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from neuroncat.catalog.heuristics import Heuristic
-from neuroncat.catalog.tasks.arithmetic import Problems
+from neuroncat.catalog.tasks.task import Problems
 
 MOSTLY_WRITTEN = 0.8  # a rule is an echo if the written tokens account for this share of its own variance,
 ADDS_NOTHING = 0.01  # or if, beyond them, it explains less than this share of the neuron's

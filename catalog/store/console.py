@@ -22,14 +22,13 @@ from neuroncat.catalog.store.literals import quoted
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows
 
-MOST_CHARACTERS = 20_000_000
-
 
 @dataclass(frozen=True)
 class Limits:
     seconds: float = 10  # less than a writer waits for the file, so that no query can make an ingest fail
     megabytes: int = 1000
     rows: int = 10_000
+    characters: int = 20_000_000
 
 
 LIMITS = Limits()
@@ -44,6 +43,7 @@ def query(catalog: Catalog, text: str, limits: Limits = LIMITS) -> tuple[Rows, b
         "text": text,
         "rows": limits.rows,
         "seconds": limits.seconds,
+        "characters": limits.characters,
     }
     with _TURN:
         _start_spare()
@@ -125,8 +125,8 @@ def _answer() -> str:
     except NeuroncatError as error:
         return json.dumps(str(error))
     answer = f"[{json.dumps(rows.columns)}, {rows.to_json()}]"
-    if len(answer) > MOST_CHARACTERS:
-        return json.dumps(f"the result is too large to show: over {MOST_CHARACTERS:,} characters")
+    if len(answer) > request["characters"]:
+        return json.dumps(f"the result is too large to show: over {request['characters']:,} characters")
     return answer
 
 

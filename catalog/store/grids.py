@@ -9,8 +9,8 @@ from typing import Self
 import numpy as np
 
 from neuroncat.catalog.store.rows import html_block, one_line
-from neuroncat.catalog.store.runs import Run
-from neuroncat.catalog.tasks.arithmetic import Problems
+from neuroncat.catalog.tasks.axes import Axis
+from neuroncat.catalog.tasks.task import Problems
 
 LEVELS = 255  # byte 0 marks a missing cell
 THUMBNAIL_SIDE = 300  # pixels, at most
@@ -23,6 +23,13 @@ class Grid:
     values: np.ndarray
     a: np.ndarray
     b: np.ndarray
+    a_names: tuple[str, ...] | None = None  # for an axis that is no number line: words, a sample, or a fold
+    b_names: tuple[str, ...] | None = None
+
+    @property
+    def texts(self) -> tuple[list[str], list[str]]:
+        """Of the rows, and of the columns."""
+        return list(self.a_names or map(str, self.a)), list(self.b_names or map(str, self.b))
 
     @property
     def missing(self) -> np.ndarray:
@@ -34,13 +41,14 @@ class Grid:
         low, high = np.nanmin(self.values), np.nanmax(self.values)
         level = np.nan_to_num((corner - low) / ((high - low) or 1) * (len(shades) - 1)).round().astype(int)
         cells = np.where(np.isnan(corner), " ", shades[level])
-        width = len(str(self.a[-1]))
+        rows, columns = self.texts
+        width = max(map(len, rows))
         lines = [
-            f"{a:>{width}} " + "".join(2 * cell for cell in row)
-            for a, row in zip(self.a, cells, strict=False)
+            f"{a:>{width}} " + "".join(2 * cell for cell in row) for a, row in zip(rows, cells, strict=False)
         ]
         return (
-            "\n".join([f"Rows are a; columns are b, from {self.b[0]} to {self.b[:most][-1]}.", *lines]) + "\n"
+            "\n".join([f"Rows are a; columns are b, from {columns[0]} to {columns[:most][-1]}.", *lines])
+            + "\n"
         )
 
     def thumbnail(self) -> str:
@@ -60,7 +68,8 @@ class Grid:
         return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
 
     def __repr__(self) -> str:
-        axes = f"a {self.a[0]} to {self.a[-1]}, b {self.b[0]} to {self.b[-1]}"
+        rows, columns = self.texts
+        axes = f"a {rows[0]} to {rows[-1]}, b {columns[0]} to {columns[-1]}"
         known = self.values[~self.missing]
         values = f"values {known.min():.3g} to {known.max():.3g}" if known.size else "no values"
         return one_line(f"Grid: {axes}, {values}")
@@ -71,12 +80,12 @@ class Grid:
         return f'<img src="{self.thumbnail()}" style="{style}">' + html_block(repr(self), key)
 
     @classmethod
-    def of(cls, run: Run, problems: Problems, values: np.ndarray) -> Self:
-        """Lay out a value for each problem on the run's axes."""
-        square = np.full(run.side**2, np.nan, dtype=np.float32)
-        square[cell_index(problems, run.operand_lo, run.side)] = values
-        axis = np.arange(run.operand_lo, run.operand_hi + 1)
-        return cls(square.reshape(run.side, run.side), axis, axis)
+    def of(cls, problems: Problems, values: np.ndarray) -> Self:
+        """Lay out a value for each problem on its task's axes."""
+        task = problems.task
+        square = np.full(task.defined.shape, np.nan, dtype=np.float32)
+        square.flat[problems.cells] = values
+        return cls(square, task.a.codes, task.b.codes, _ticks(task.a), _ticks(task.b))
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,8 +109,8 @@ def _palette() -> bytes:
     return np.stack(shades, axis=1).round().astype(np.uint8).tobytes() + bytes(3)
 
 
-def cell_index(problems: Problems, lo: int, side: int) -> np.ndarray:
-    return (problems.a - lo) * side + problems.b - lo
+def _ticks(axis: Axis) -> tuple[str, ...] | None:
+    return None if axis.consecutive and not axis.words else tuple(axis.texts(axis.codes))
 
 
 def decode(codes: np.ndarray, low: np.ndarray, step: np.ndarray) -> np.ndarray:

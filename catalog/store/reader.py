@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
+from datetime import datetime
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,17 +18,20 @@ from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.heuristics import Heuristic, from_term_rows
 from neuroncat.catalog.heuristics.labels import Fit, Label
 from neuroncat.catalog.store import file, schema
-from neuroncat.catalog.store.grids import Grid, GridStack, cell_index, decode
+from neuroncat.catalog.store.grids import Grid, GridStack, decode
 from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.paths import DEFAULT_PATH
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run
-from neuroncat.catalog.tasks.arithmetic import Problems, find_operator
+from neuroncat.catalog.store.stored_tasks import read_task
+from neuroncat.catalog.tasks.task import Problems, Task
 
 if TYPE_CHECKING:
     import pandas as pd
 
 RunName = str | Run | None  # None is the catalog's only run
+KEPT_TASKS = 16
+_tasks: dict[tuple[Path, str, datetime], Task] = {}  # a run's task never changes
 
 
 class Catalog:
@@ -108,6 +112,20 @@ class Catalog:
         wanted = f"named {name!r}" if name is not None else f"with the operator {operator}"
         raise NeuroncatError(f"{self.path} has no run {wanted}; it has: {choices}")
 
+    def task(self, run: RunName = None) -> Task:
+        """The run's task, from the catalog alone."""
+        run = run if isinstance(run, Run) else self.run(run)
+        if (task := _tasks.get(key := (self.path, run.identity, run.created))) is None:
+            with self.session():
+                rows = self.sql("FROM tasks WHERE run = $run", run=self.run(run).run)
+                if not rows:
+                    raise NeuroncatError(f"run {run.run} is damaged: it has no task")
+                task = read_task(run.run, run.operator, rows[0], self.arrays)
+            if len(_tasks) >= KEPT_TASKS:
+                _tasks.clear()
+            _tasks[key] = task
+        return task
+
     def problems(self, run: RunName = None, place: int = 0) -> tuple[Problems, np.ndarray]:
         """The problems whose answer has this place, ordered by a then b, and which of them are held out."""
         run = self.run(run)
@@ -117,7 +135,7 @@ class Catalog:
             run=run.run,
             place=place,
         )
-        return Problems(find_operator(run.operator), found["a"], found["b"]), found["held_out"]
+        return Problems(self.task(run), found["a"], found["b"]), found["held_out"]
 
     def written(self, run: Run, place: int) -> np.ndarray:
         """For each of `problems(run, place)`, the answer tokens before the place: aligned right, and -1 for none."""
@@ -160,7 +178,10 @@ class Catalog:
         """The run's heuristics that hold on one problem, which need not be in its grid."""
         view = schema.definitions("VIEW")["prompt_heuristics"].removeprefix("AS")
         found = self.arrays(
-            f"WITH prompts AS (SELECT $run AS run, $a::BIGINT AS a, $b::BIGINT AS b, $result::BIGINT AS result) {view}",
+            f"WITH prompts AS (SELECT $run AS run, $a::BIGINT AS a, $b::BIGINT AS b, $result::BIGINT AS result,"
+            f" MAP($names::VARCHAR[], $values::BIGINT[]) AS variables) {view}",
+            names=list(problem.task.variables),
+            values=[int(problem[name][0]) for name in problem.task.variables],
             run=run.run,
             **{name: problem[name][0] for name in ("a", "b", "result")},
         )
@@ -206,7 +227,7 @@ class Catalog:
                 f"L{layer} N{neuron} has no stored grid at place {place}: "
                 f"add it with `neuroncat record {layer}:{neuron} --place {place}`"
             )
-        return Grid.of(run, stack.problems, stack.values[0])
+        return Grid.of(stack.problems, stack.values[0])
 
     def grids(
         self, place: int = 0, run: RunName = None, neurons: Sequence[tuple[int, int]] | None = None
@@ -228,7 +249,11 @@ class Catalog:
         problems, held_out = self.problems(run, place)
         query = "SELECT layer, neuron FROM stored_neurons WHERE run = $run AND place = $place AND is_top ORDER BY ALL"
         neurons = np.column_stack([*self.arrays(query, run=run.run, place=place).values()]).tolist()
-        problems, held_out, step = problems.take(prompts), held_out[prompts], max(1, cells // run.side**2)
+        problems, held_out, step = (
+            problems.take(prompts),
+            held_out[prompts],
+            max(1, cells // problems.task.defined.size),
+        )
         for first in range(0, len(neurons), step):
             yield self._stack(run, place, neurons[first : first + step], problems, held_out)
 
@@ -251,10 +276,9 @@ class Catalog:
                 f"SELECT * EXCLUDE (run) FROM grids WHERE list_contains({[-1, *rows]}, rowid + 0)"
             )
         order = np.lexsort((found["neuron"], found["layer"]))
-        cells = cell_index(problems, run.operand_lo, run.side)
         codes = np.empty((len(rows), len(problems)), np.uint8)
         for own, stored in zip(codes, found["cells"][order], strict=True):
-            own[:] = np.frombuffer(stored, np.uint8)[cells]
+            own[:] = np.frombuffer(stored, np.uint8)[problems.cells]
         values = decode(codes, found["low"][order], found["step"][order])
         return GridStack(found["layer"][order], found["neuron"][order], values, problems, held_out)
 
@@ -265,7 +289,7 @@ class Catalog:
             self.check_neuron(run, layer, neuron)
             problems, _ = self.problems(run, place)
             [fit] = self.fits(run, [(place, layer, neuron)])
-        return Grid.of(run, problems, fit.predict(problems))
+        return Grid.of(problems, fit.predict(problems))
 
     @staticmethod
     def check_place(run: Run, place: int) -> None:

@@ -1,4 +1,4 @@
-"""A run: one model, operator, template and operand range."""
+"""A run: one model, task and template."""
 
 import hashlib
 import json
@@ -58,11 +58,6 @@ class Run:
         return one_line(
             f"Run {self.run}: {self.accuracy:.0%} right on {self.prompts:,} prompts, by {self.model}"
         )
-
-    @property
-    def side(self) -> int:
-        """How many values each operand takes."""
-        return self.operand_hi - self.operand_lo + 1
 
     @property
     def adapter_commit(self) -> str | None:

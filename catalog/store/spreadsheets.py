@@ -28,13 +28,13 @@ class SheetRow:
         raise NeuroncatError(f"{self.where}: the {column} {text!r} is not a plain whole number")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, saved_as: str = "CSV UTF-8") -> str:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise NeuroncatError(f"{path} is larger than {MAX_BYTES // 10**6} MB")
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise NeuroncatError(f'{path} is not UTF-8 text: save it as "CSV UTF-8"') from error
+        raise NeuroncatError(f'{path} is not UTF-8 text: save it as "{saved_as}"') from error
     except OSError as error:
         raise NeuroncatError(f"cannot read {path}: {error.strerror}") from error
 

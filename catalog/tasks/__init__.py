@@ -1,1 +1,1 @@
-"""What a model is asked: operand grids, prompt templates and pairs files."""
+"""What a model is asked: tasks and their values, prompt templates and pairs files."""

@@ -42,7 +42,9 @@ def _held_out_values(a: "Axis", b: "Axis") -> np.ndarray:
     values = np.unique(np.concatenate(axes))
     on_axis = np.stack([np.isin(values, codes) for codes in axes], axis=1)
     columns = [np.abs(values) // 10**power % 10 for power in range(len(str(np.abs(values).max())))]
-    traits = np.hstack([np.eye(10, dtype=int)[each] for each in (*columns, *(values % m for m in BALANCED_MODULI))])
+    traits = np.hstack(
+        [np.eye(10, dtype=int)[each] for each in (*columns, *(values % m for m in BALANCED_MODULI))]
+    )
     traits = (traits[:, :, None] * on_axis[:, None]).reshape(len(values), -1)  # counted on each axis apart
 
     kinds = (np.flatnonzero((on_axis == kind).all(1)) for kind in np.unique(on_axis, axis=0))

@@ -1,5 +1,6 @@
 """Explaining one prompt by running the model, which covers any operands and every neuron and head."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from neuroncat.catalog.asking import find_problem
 from neuroncat.catalog.explain import Contributions, Explanation, TokenExplanation, stored_or_live
 from neuroncat.catalog.store.reader import Catalog, RunName
-from neuroncat.catalog.tasks.arithmetic import parse_problem
 from neuroncat.ingest.interventions.activations import sites
 from neuroncat.ingest.interventions.edits import answers_under, intervene
 from neuroncat.ingest.interventions.subject import Subject
@@ -41,8 +42,7 @@ def explain(
 def _from_model(
     catalog: Catalog, text: str, run: RunName, subject: Subject | None, model: Any, device: str | None
 ) -> Explanation:
-    problem = parse_problem(text)
-    run = catalog.run(run, problem.operator.name)
+    run, problem = find_problem(catalog, text, run)
     subject = Subject.of(catalog, run, subject, model, device)
     with subject.running() as runner:
         check_direct_path(runner.readout)
@@ -51,7 +51,7 @@ def _from_model(
         stops = prompts.stops | run.checks_stop
         prompts = replace(prompts, stops=stops, run_answer_tokens=subject.answer_tokens)
         correct = bool(answers_under(runner, prompts).correct(tokenizer)[0])
-        said = str(problem.result[0]) if correct else _free_answer(runner, prompts)
+        said = problem.answers()[0] if correct else _free_answer(runner, prompts)
         return Explanation(run, problem, said, correct, list(_tokens(runner, prompts)), live=True)
 
 
@@ -92,13 +92,13 @@ def _parts(
 
 
 def _free_answer(runner: Runner, prompts: Prompts) -> str:
-    """What the model writes by itself, until it stops writing digits."""
+    """What the model writes by itself, until it stops writing a number, or has as many tokens as the right words."""
     ids, said = prompts.tokens[0, : prompts.starts[0]].tolist(), ""
     for _ in range(prompts.places + prompts.checks_stop):
         [(_, output, _)] = intervene(runner, Sequences.of([ids]), (), np.array([0]), np.array([len(ids) - 1]))
         ids.append(int(output.logits.argmax()))
         [text] = token_texts(runner.network.tokenizer, np.array(ids[-1:]))
-        if not (text if said else text.lstrip(" ")).isdecimal():
-            return said or text
-        said += text.lstrip(" ")
-    return said + "..." * prompts.checks_stop
+        if not prompts.problems.task.answers and not re.fullmatch(r" *-?\d*", said + text):
+            return said.lstrip(" ") or text
+        said += text
+    return said.lstrip(" ") + "..." * prompts.checks_stop

@@ -53,7 +53,7 @@ def record(
             marked[[neuron.layer for neuron in of_place], [neuron.neuron for neuron in of_place]] = True
             encoded = Encoded.of(read_neurons(runner, prompts, of_place, progress))
             outputs = OutputWeights.of(runner, marked, tokens).rows.to_pylist()
-        grids = grid_table(encoded, marked, prompts, place, run.operand_lo, run.operand_hi).to_pylist()
+        grids = grid_table(encoded, marked, prompts, place).to_pylist()
         with catalog.session(write=True) as connection:
             catalog.run(run)  # it may have been replaced while the model ran
             # Checked inside the transaction: a neuron's other place, or another process, may have added some.

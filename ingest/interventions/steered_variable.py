@@ -13,7 +13,7 @@ import numpy as np
 from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog
-from neuroncat.catalog.tasks.arithmetic import Problems
+from neuroncat.catalog.tasks.task import Problems
 from neuroncat.ingest.labels.groups import Grouping
 from neuroncat.ingest.prompts.tokens import STOP, Prompts
 

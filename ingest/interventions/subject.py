@@ -12,7 +12,7 @@ from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
-from neuroncat.catalog.tasks.arithmetic import Problems
+from neuroncat.catalog.tasks.task import Problems
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest.interventions.edits import answers_under
 from neuroncat.ingest.model.batches import Runner

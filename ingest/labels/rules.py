@@ -18,7 +18,7 @@ import numpy as np
 
 from neuroncat.catalog.heuristics import Heuristic, Range, Term
 from neuroncat.catalog.heuristics.families import FAMILIES, PLAIN_VARIABLES, Family
-from neuroncat.catalog.tasks.arithmetic import Problems
+from neuroncat.catalog.tasks.task import Problems
 from neuroncat.ingest.labels.groups import Grouping
 
 MOST_VALUES = 600  # a variable with more is grouped by residues, digits and bins only

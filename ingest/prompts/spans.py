@@ -19,16 +19,17 @@ GROUPS = ("a", "operator", "b")
 
 
 def with_groups(tokenizer: Any, prompts: Prompts) -> Prompts:
-    """Arithmetic prompts, with the tokens that spell a, the operator and b as their groups."""
+    """A task's prompts, with the tokens that spell a, the operator and b as their groups."""
     assert prompts.origin
     template, problems = prompts.origin
-    whole = [f"{text}{result}" for text, result in zip(prompts.origin.texts(), problems.result, strict=True)]
-    encoded = tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True)
+    task = problems.task
+    a, b = task.a.texts(problems.a), task.b.texts(problems.b)
+    encoded = tokenizer(prompts.origin.whole(), add_special_tokens=False, return_offsets_mapping=True)
     in_group = np.zeros((len(prompts), len(GROUPS), len(prompts.depth)), dtype=bool)
     after_start = in_group[..., len(start_tokens(tokenizer, template)) :]
     # A tokenizer written in Python does not say where its tokens came from, and leaves the groups empty.
     for index, offsets in enumerate(encoded.get("offset_mapping") or ()):
-        named = template.spans(problems.operator, int(problems.a[index]), int(problems.b[index]))
+        named = template.spans(task, a[index], b[index])
         for name, spans in named.items():
             for span in spans:
                 after_start[index, GROUPS.index(name), _touching(offsets, *span)] = True

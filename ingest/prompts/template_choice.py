@@ -10,8 +10,8 @@ import numpy as np
 from jinja2 import TemplateError
 
 from neuroncat.catalog.errors import NeuroncatError, first_line
-from neuroncat.catalog.tasks.arithmetic import Operator, Problems
-from neuroncat.catalog.tasks.templates import BUILT_IN, Template
+from neuroncat.catalog.tasks.task import Problems, Task
+from neuroncat.catalog.tasks.templates import BUILT_IN, Template, as_sentence
 from neuroncat.ingest.interventions.edits import answers_under
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.progress import Progress
@@ -24,14 +24,13 @@ TODAY = date(2024, 7, 26)  # for chat templates that print the date: Llama 3's o
 _PRINTS_DATE = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 
 
-def make_template(
-    text: str, operator: Operator, tokenizer: Any, chat: bool, start_token: bool = True
-) -> Template:
+def make_template(text: str, task: Task, tokenizer: Any, chat: bool, start_token: bool = True) -> Template:
     """In a chat, the user's own text is the user's turn; a built-in begins the reply to the question."""
-    template = replace(Template.find(text, operator), start_token=start_token)
+    template = replace(Template.find(text, task), start_token=start_token)
     if not chat:
-        return template
-    markup = _chat_markup(tokenizer, "What is {a} {word} {b}?" if template.name else template.text)
+        glued = template.text[-1].isalpha() and any(word[0].isalnum() for word in task.answers or ())
+        return replace(template, text=template.text + " " * glued)
+    markup = _chat_markup(tokenizer, as_sentence(task) if template.name else template.text)
     return replace(template, text=markup + (template.text if template.name else ""), chat=True)
 
 
@@ -55,13 +54,15 @@ def _chat_markup(tokenizer: Any, question: str) -> str:
 
 def settle_space(runner: Runner, template: Template, fitting: Problems, progress: Progress) -> Template:
     """The template with a space after it, if the model begins most of its answers with one."""
-    if template.text[-1].isspace():
+    words = fitting.task.answers
+    if template.text[-1].isspace() or (words and all(word[0].isspace() for word in words)):
         return template
     tokenizer = runner.network.tokenizer
     sample = fitting.take(np.unique(np.linspace(0, len(fitting) - 1, FIRST_ROUND).astype(int)))
     prompts = tokenize(tokenizer, template, sample)
     first = answers_under(runner, prompts).predicted[np.arange(len(prompts)), prompts.answer_lengths - 1]
-    if np.mean([text.rstrip("0123456789") == " " for text in token_texts(tokenizer, first)]) <= 0.5:
+    spaced = r" \w*" if words else r" -?[0-9]*"
+    if np.mean([bool(re.fullmatch(spaced, text)) for text in token_texts(tokenizer, first)]) <= 0.5:
         return template
     progress.say("This model writes a space before its answers, so the template now ends with one.")
     return replace(template, text=f"{template.text} ")
@@ -70,7 +71,7 @@ def settle_space(runner: Runner, template: Template, fitting: Problems, progress
 def choose_template(
     runner: Runner, fitting: Problems, chat: bool, seed: int, progress: Progress, start_token: bool = True
 ) -> Template:
-    """The built-in that is most accurate on a sample; among ties, the shortest.
+    """Of the task's own templates, or else the built-in ones, the most accurate on a sample; among ties, the shortest.
 
     A few prompts are enough to drop a hopeless template, but close ones need the whole sample.
     """
@@ -78,8 +79,8 @@ def choose_template(
     sample = fitting.take(np.random.default_rng(seed).permutation(len(fitting))[:SAMPLE])
     candidates: dict[Template, Prompts] = {}
     refusals = []
-    for name in BUILT_IN:
-        template = make_template(name, fitting.operator, tokenizer, chat, start_token)
+    for name in fitting.task.templates or BUILT_IN:
+        template = make_template(name, fitting.task, tokenizer, chat, start_token)
         try:
             prompts = tokenize(tokenizer, template, sample)
             runner.check_context(prompts.sequences())
@@ -108,6 +109,7 @@ def choose_template(
                 <= CLEARLY_BEHIND * (leader != correct[template]).sum() ** 0.5
             ]
             advance(len(some))
-    tried = ", ".join(f"{template.name} {own.sum()}/{len(own)}" for template, own in correct.items())
-    progress.say(f"Using the {racing[0].name} template (right answers: {tried}).")
+    names = {template: template.name or f"task's #{turn}" for turn, template in enumerate(correct, start=1)}
+    tried = ", ".join(f"{names[template]} {own.sum()}/{len(own)}" for template, own in correct.items())
+    progress.say(f"Using the {names[racing[0]]} template (right answers: {tried}).")
     return racing[0]

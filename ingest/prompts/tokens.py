@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.tasks.arithmetic import Problems
+from neuroncat.catalog.tasks.task import Problems
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest.model.packing import PAD, Sequences, padded
 
@@ -24,13 +24,19 @@ NO_GROUP = -1
 
 
 class Origin(NamedTuple):
-    """What arithmetic prompts were written from."""
+    """What a task's prompts were written from."""
 
     template: Template
     problems: Problems
 
     def texts(self) -> list[str]:
-        return self.template.fill(self.problems.operator, self.problems.a.tolist(), self.problems.b.tolist())
+        return self.template.fill(self.problems)
+
+    def answers(self) -> list[str]:
+        return self.template.answers(self.problems.task, self.problems.result)
+
+    def whole(self) -> list[str]:
+        return [text + answer for text, answer in zip(self.texts(), self.answers(), strict=True)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,13 +179,13 @@ class Prompts:
 
 def tokenize(tokenizer: Any, template: Template, problems: Problems) -> Prompts:
     """Fit for a million problems: it asks for no offsets, and finds each answer by decoding from the end."""
-    if template.text.endswith(("{a}", "{b}")) or template.text[-1].isdigit():
+    origin, words = Origin(template, problems), problems.task.answers
+    spaced = words and all(word[0].isspace() for word in words)
+    if not spaced and (template.text.endswith(("{a}", "{b}")) or template.text[-1].isdigit()):
         raise NeuroncatError(
             "the template ends in a number, which would run into the answer: end it with '='"
         )
-    origin, results = Origin(template, problems), problems.result.astype(str)
-    whole = [text + result for text, result in zip(origin.texts(), results.tolist(), strict=True)]
-    start = start_tokens(tokenizer, template)
+    whole, start = origin.whole(), start_tokens(tokenizer, template)
     lists = (
         tuple(ids)  # in small pieces, and as tuples, so that the garbage collector has little to trace
         for first in range(0, len(whole), 500)
@@ -188,11 +194,34 @@ def tokenize(tokenizer: Any, template: Template, problems: Problems) -> Prompts:
         )["input_ids"]
     )
     tokens = np.pad(padded(list(lists)), ((0, 0), (len(start), 0)), constant_values=start[0] if start else 0)
-    answer_lengths = _answer_lengths(tokenizer, tokens, results)
+    answers = np.strings.add(_absorbed(tokenizer, origin), np.array(origin.answers()))
+    answer_lengths = _answer_lengths(tokenizer, tokens, answers)
     check_known(tokenizer, tokens[:, len(start) :], whole)
     one, eleven = tokenizer(["1", "11"], add_special_tokens=False)["input_ids"]
     checks_stop = len(eleven) > len(one) or bool(answer_lengths.max() > 1)
+    if words:
+        checks_stop = any(word[-1].isdecimal() for word in words)
     return Prompts.of(tokens, answer_lengths, checks_stop, origin)
+
+
+def _absorbed(tokenizer: Any, origin: Origin) -> str:
+    """The end of the prompt that some answers take into their first token, and that so counts as part of each.
+
+    After "= ", the answer -5 may be " -", "5" where 5 is " ", "5". Were that " " fed as part of the prompt, it
+    would give away the sign, and the model would never be scored on it.
+    """
+    task = origin.problems.task
+    if not task.answers and not task.has_negative_results:
+        return ""
+    [text] = origin.template.fill(origin.problems.take(slice(1)))
+    probes = origin.template.answers(task, np.arange(len(task.answers)) if task.answers else np.array([-1]))
+    alone, *followed = tokenizer([text + answer for answer in ("", *probes)], add_special_tokens=False)[
+        "input_ids"
+    ]
+    shared = max(
+        size for size in range(len(alone) + 1) if all(ids[:size] == alone[:size] for ids in followed)
+    )
+    return "".join(token_texts(tokenizer, np.array(alone[shared:], dtype=np.int64)))
 
 
 def check_known(tokenizer: Any, tokens: np.ndarray, texts: Sequence[str]) -> None:
@@ -228,11 +257,6 @@ def starts_with_digit(tokenizer: Any, ids: np.ndarray) -> np.ndarray:
     return np.array([text[:1].isdecimal() for text in token_texts(tokenizer, distinct)], dtype=bool)[inverse]
 
 
-def split(problems: Problems, seed: int) -> np.ndarray:
-    """Which problems are held out: a seeded half."""
-    return np.random.default_rng(seed).permutation(len(problems)) % 2 == 1
-
-
 def _answer_lengths(tokenizer: Any, tokens: np.ndarray, results: np.ndarray) -> np.ndarray:
     """How many tokens at the end spell each result. They must spell it exactly."""
     every, lengths, wanted = np.arange(len(tokens)), (tokens != PAD).sum(1), np.strings.str_len(results)
@@ -243,7 +267,9 @@ def _answer_lengths(tokenizer: Any, tokens: np.ndarray, results: np.ndarray) -> 
         texts = np.array(token_texts(tokenizer, distinct))[inverse]
         spelled = np.where(short, np.strings.add(texts, spelled), spelled)
         counts += short
-    wrong = (np.strings.lstrip(spelled, " \n\t=:") != results) | (counts >= lengths)
+    wrong = (np.strings.lstrip(spelled, " \n\t=:") != np.strings.lstrip(results, " \n\t=:")) | (
+        counts >= lengths
+    )
     if wrong.any():
         at = wrong.argmax()
         raise NeuroncatError(

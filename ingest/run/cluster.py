@@ -62,7 +62,7 @@ def spread(
             try:
                 run, tables = ray.get(done)
             except ray.exceptions.RayError as error:
-                failures.append(f"{job.operator.name}: {first_line(getattr(error, 'cause', error))}")
+                failures.append(f"{job.task.name}: {first_line(getattr(error, 'cause', error))}")
             else:
                 progress.say(
                     f"Finished run {run.run} on {run.device}."

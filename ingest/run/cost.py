@@ -90,7 +90,7 @@ def estimate(source: Source, job: Job, template: Template) -> Cost:
     grids = layers * min(job.top, width)
     distinct = [len(np.unique(problems[variable])) for variable in ("a", "b", "result")]
     groups = 200 + sum(count if count <= MOST_VALUES else 1000 for count in distinct)
-    disk = spread.places * (grids * (job.hi - job.lo + 1) ** 2 + layers * width * ROW_BYTES)
+    disk = spread.places * (grids * job.task.defined.size + layers * width * ROW_BYTES)
     memory = (
         (_weight_bytes(model, anatomy, itemsize) if source.model is None and not source.spread else 0)
         + spread.places * (2 * groups + len(spread.answer_tokens())) * layers * width * 4

@@ -1,6 +1,7 @@
 """Making one run from a model, unless it has been made already."""
 
 import json
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
@@ -9,14 +10,16 @@ from typing import Any
 
 from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.store.runs import Run, identity_of, now
+from neuroncat.catalog.tasks.halves import split
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.catalog.writer import Tables, free_name
 from neuroncat.ingest.model import devices
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.loading import Source
 from neuroncat.ingest.progress import Progress
+from neuroncat.ingest.prompts.distinct import check_distinct
 from neuroncat.ingest.prompts.template_choice import choose_template, make_template, settle_space
-from neuroncat.ingest.prompts.tokens import split, tokenize
+from neuroncat.ingest.prompts.tokens import tokenize
 from neuroncat.ingest.run.cost import estimate
 from neuroncat.ingest.run.measure import measure
 from neuroncat.ingest.run.settings import Job
@@ -46,12 +49,17 @@ class Ingestion:
         spaced = template and self.identity(job, f"{template.text} ")
         self.check_name(job, [run for run in known if run.identity != spaced])
         typical = template or make_template(
-            "bare", job.operator, self.source.tokenizer, job.chat, job.start_token
+            job.wordings[0], job.task, self.source.tokenizer, job.chat, job.start_token
         )
+        check_distinct(self.source.tokenizer, typical, job.task)
         cost = estimate(self.source, job, typical)
         cost.check_fits(self.source, folder)
         self.source.reserved = cost.memory
-        self.progress.say(f"{job.operator.name} on {job.lo}-{job.hi}, {cost}.")
+        self.progress.say(f"{job.task}, {cost}.")
+        if job.task.moduli and job.task.has_negative_results:
+            self.progress.say(
+                "Some results are negative. SQL's % keeps the sign: (x % m + m) % m never does."
+            )
 
         problems, runner = job.problems(), self.runner
         held_out = job.like.held_out if job.like else split(problems, job.seed)
@@ -120,18 +128,21 @@ class Ingestion:
             return Template(job.like.run.template, job.like.run.template_name, job.chat, job.start_token)
         if job.template is None:
             # A twin is as bad at any template, so it is asked as its trained model last was.
-            asked = self.source.weights.partition(":")[2], job.operator.name, job.chat, job.start_token
+            asked = self.source.weights.partition(":")[2], job.task.name, job.chat, job.start_token
             for run in reversed(known if self.untrained else []):
                 if (run.weights, run.operator, run.chat, run.start_token) == asked:
                     return Template(run.template, run.template_name, run.chat, run.start_token)
             return None
-        return make_template(job.template, job.operator, self.source.tokenizer, job.chat, job.start_token)
+        return make_template(job.template, job.task, self.source.tokenizer, job.chat, job.start_token)
 
     def settings(self, job: Job) -> dict[str, Any]:
         return job.settings() | {"weights": self.source.weights, "dtype": self.source.dtype}
 
     def identity(self, job: Job, template: str) -> str:
-        return identity_of(self.settings(job) | {"template": template, "families": job.families})
+        asked = {"task": job.task.identity, "template": template, "families": job.families}
+        # Another list of templates could give another choice.
+        choices = job.task.templates if job.template is None else ()
+        return identity_of(self.settings(job) | asked | {"choices": choices})
 
     def check_name(self, job: Job, known: list[Run]) -> None:
         if not self.overwrite and job.name in {run.run for run in known}:
@@ -165,7 +176,7 @@ class Ingestion:
             source.adapter and Path(source.adapter.name).name,
             job.revision,
             "untrained" if self.untrained else None,
-            job.operator.name,
+            job.task.name if re.fullmatch(r"[\w.-]+", job.task.name) else "task",
         ]
         return "-".join(part[:60] for part in parts if part)
 

@@ -10,6 +10,7 @@ import pyarrow.compute
 import torch
 from torch import Tensor
 
+from neuroncat.catalog.store.stored_tasks import task_row
 from neuroncat.ingest.labels import control
 from neuroncat.ingest.labels.rules import Rulebook
 from neuroncat.ingest.model.batches import Runner
@@ -81,7 +82,7 @@ def measure(runner: Runner, prompts: Prompts, held_out: np.ndarray, job: Job, pr
                 parts[name].append(rows)
             advance(network.layers)
             encoded = Encoded.of(labeller.grids)
-            parts["grids"].append(tables.grid_table(encoded, top[place], prompts, place, job.lo, job.hi))
+            parts["grids"].append(tables.grid_table(encoded, top[place], prompts, place))
             parts["similar_neurons"].append(tables.similar_table(encoded, top[place], place, job.seed))
             parts["predictions"].append(tables.prediction_table(swept, place))
             summaries.append(
@@ -97,6 +98,7 @@ def measure(runner: Runner, prompts: Prompts, held_out: np.ndarray, job: Job, pr
     correct = swept.answers.correct(network.tokenizer)
     found = tables.name_heuristics(book, _joined(parts)) | {
         **_joined(rankings),
+        "tasks": pa.Table.from_pylist([task_row(prompts.problems.task)]),
         "places": pa.Table.from_pylist(summaries),
         "prompts": tables.prompt_table(swept.answers, correct, held_out),
         "tokens": tables.token_table(network, swept, weighted),

@@ -12,11 +12,14 @@ from neuroncat.catalog.errors import CatalogBusyError, NeuroncatError, option
 from neuroncat.catalog.store import paths
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import DEMO_MODEL, Run
+from neuroncat.catalog.tasks.axes import Values
+from neuroncat.catalog.tasks.expressions import Expression
+from neuroncat.catalog.tasks.task import Task
 from neuroncat.catalog.writer import Tables, write_run
 from neuroncat.ingest.model.loading import Source, find_model
 from neuroncat.ingest.progress import CONSOLE, Progress
 from neuroncat.ingest.run.ingestion import Ingestion
-from neuroncat.ingest.run.settings import plan
+from neuroncat.ingest.run.settings import TaskRequest, plan
 
 
 def ingest(
@@ -24,7 +27,10 @@ def ingest(
     db: str | Path | Catalog = paths.DEFAULT_PATH,
     *,
     ops: str | Sequence[str] | None = None,
-    operands: str | tuple[int, int] | None = None,
+    task: str | Path | Task | None = None,
+    result: Expression | None = None,
+    operands: Values | None = None,
+    sample: int | None = None,
     template: str | None = None,
     revision: str | Sequence[str] | None = None,
     tokenizer: Any = None,
@@ -43,17 +49,20 @@ def ingest(
     ray: str | None = None,
     progress: Progress = CONSOLE,
 ) -> list[Run]:
-    """Sweep a model, label its neurons, and store a run for each revision and operator.
+    """Sweep a model, label its neurons, and store a run for each revision and task.
 
     `model` is a hub name, a folder or a model in memory, and so is `tokenizer`. By default: addition on 0-99,
     the most accurate built-in template, and grids for the top 200 neurons of each layer. A finished run is
     skipped. `start_token=False` is for a model that was trained without one. `untrained=True` measures the same
     architecture with random weights, drawn from `seed`.
+    `task` is a built-in's name, a TOML file, or what `make_task` gave; `result` is a task's SQL by itself.
+    `sample` draws about so many prompts from a large range of `operands`.
     `ray` is the address of a Ray cluster to spread the runs over.
     """
     catalog = Catalog(db)
     paths.check_writable(catalog.path)
-    jobs = plan(catalog, ops, operands, template, revision, chat, top, seed, name, like, start_token)
+    request = TaskRequest(ops, task, result, operands, sample)
+    jobs = plan(catalog, request, template, revision, chat, top, seed, name, like, start_token)
     if untrained and like is not None:
         raise NeuroncatError(
             f"a twin's neurons are its own, so {option('untrained')} takes no {option('like')}:"
@@ -69,9 +78,9 @@ def ingest(
         from neuroncat.ingest.run.cluster import spread
 
         runs, refusals = {}, []
-        for job, result in spread(ray, find, jobs, known, overwrite, device, progress):
+        for job, made in spread(ray, find, jobs, known, overwrite, device, progress):
             try:
-                runs[job] = _save(catalog, *result, overwrite)
+                runs[job] = _save(catalog, *made, overwrite)
             except NeuroncatError as error:  # the other runs are still worth collecting
                 progress.say(str(error))
                 refusals.append(error)

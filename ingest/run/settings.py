@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,11 @@ from neuroncat.catalog.heuristics import Heuristic
 from neuroncat.catalog.heuristics.families import FAMILIES
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import METHOD, Run, identity_of
-from neuroncat.catalog.tasks.arithmetic import Operator, Problems, find_operator, parse_operands
-from neuroncat.catalog.tasks.templates import Template
+from neuroncat.catalog.tasks.axes import Values
+from neuroncat.catalog.tasks.definitions import make_task
+from neuroncat.catalog.tasks.expressions import Expression
+from neuroncat.catalog.tasks.task import Problems, Task
+from neuroncat.catalog.tasks.templates import BUILT_IN, Template
 from neuroncat.catalog.writer import check_name
 
 
@@ -36,10 +40,8 @@ class Like:
 class Job:
     """The settings of one run, apart from its model."""
 
-    operator: Operator
-    lo: int
-    hi: int
-    template: str | None  # None: try the built-ins
+    task: Task
+    template: str | None  # None: try the task's own, or else the built-ins
     chat: bool
     top: int
     seed: int
@@ -57,20 +59,23 @@ class Job:
             )
         if self.name is not None:
             check_name(self.name, "run")
-        if self.template is not None:
-            Template.find(self.template, self.operator).check_suits(self.operator)
-        if len(self.problems()) < 2:
-            raise NeuroncatError(f"{self.operator.name} on {self.lo}-{self.hi} has fewer than two prompts")
+        for text in self.wordings if not self.like else ():
+            Template.find(text, self.task).check_suits(self.task)
+
+    @property
+    def wordings(self) -> Sequence[str]:
+        """The templates to choose from, by name or as text."""
+        return (self.task.templates or BUILT_IN) if self.template is None else [self.template]
 
     def problems(self) -> Problems:
-        return Problems.grid(self.operator, self.lo, self.hi)
+        return self.task.problems()
 
     def settings(self) -> dict[str, Any]:
         """The columns of `runs` that the job fixes and that affect results."""
         return {
-            "operator": self.operator.name,
-            "operand_lo": self.lo,
-            "operand_hi": self.hi,
+            "operator": self.task.name,
+            "operand_lo": int(min(self.task.a.codes[0], self.task.b.codes[0])),
+            "operand_hi": int(max(self.task.a.codes[-1], self.task.b.codes[-1])),
             "chat": self.chat,
             "top": self.top,
             "seed": self.seed,
@@ -88,10 +93,39 @@ class Job:
         )
 
 
+@dataclass(frozen=True)
+class TaskRequest:
+    """The options that say which tasks to run."""
+
+    ops: str | Sequence[str] | None = None
+    task: str | Path | Task | None = None
+    result: Expression | None = None
+    operands: Values | None = None
+    sample: int | None = None
+
+    @property
+    def given(self) -> list[str]:
+        return [name for name, value in vars(self).items() if value is not None]
+
+    def tasks(self, seed: int) -> list[Task]:
+        if len(ways := [name for name in self.given if name in ("ops", "task", "result")]) > 1:
+            raise NeuroncatError(f"give {option(ways[0])} or {option(ways[1])}, not both")
+        if isinstance(self.task, Task):
+            if len(self.given) > 1:
+                raise NeuroncatError(
+                    f"this task has its values already: give {option(self.given[1])} to `make_task`"
+                )
+            return [self.task]
+        make = partial(make_task, operands=self.operands, sample=self.sample, seed=seed)
+        if self.result is not None:
+            return [make(result=self.result)]
+        names = [self.task] if self.task is not None else [*_listed(self.ops)] or ["add"]
+        return list({task.name: task for task in map(make, names)}.values())
+
+
 def plan(
     catalog: Catalog,
-    ops: str | Sequence[str] | None,
-    operands: str | tuple[int, int] | None,
+    request: TaskRequest,
     template: str | None,
     revision: str | Sequence[str] | None,
     chat: bool,
@@ -101,48 +135,28 @@ def plan(
     like: str | None,
     start_token: bool = True,
 ) -> list[Job]:
-    """A job for each revision and operator."""
+    """A job for each revision and task."""
     lender = Like.of(catalog, like) if like is not None else None
     if lender:
-        if ops or operands or template or chat or top is not None or not start_token:
+        if request.given or template or chat or top is not None or not start_token:
             raise NeuroncatError(
-                f"{option('like')} sets the operator, operands, template, chat, start token and top:"
-                " give none of them"
+                f"{option('like')} sets the task, operands, template, chat, start token and top: give none of them"
             )
-        run = lender.run
-        ops, operands, chat, top = run.operator, (run.operand_lo, run.operand_hi), run.chat, run.top
-        start_token = run.start_token
-    operators = list(dict.fromkeys(map(find_operator, _listed(ops) or ["add"])))
+        chat, top, start_token = lender.run.chat, lender.run.top, lender.run.start_token
+    tasks = [catalog.task(lender.run)] if lender else request.tasks(seed)
     revisions: list[str | None] = [*_listed(revision)] or [None]
-    lo, hi = parse_operands("0-99" if operands is None else operands)
-    if (
-        template is not None
-        and len(operators) > 1
-        and not Template.find(template, operators[0]).names_operator
-    ):
-        raise NeuroncatError("a template for several operators needs {op} or {word}")
+    if template is not None and len(tasks) > 1:
+        found = Template.find(template, tasks[0])
+        if not found.name and not found.names_operator:
+            raise NeuroncatError("a template for several operators needs {op} or {word}")
 
-    def run_name(operator: Operator, at: str | None) -> str | None:
-        parts = [name, at if len(revisions) > 1 else None, operator.name if len(operators) > 1 else None]
-        return name and "-".join(filter(None, parts))
+    def job(task: Task, at: str | None) -> Job:
+        parts = [name, at if len(revisions) > 1 else None, task.name if len(tasks) > 1 else None]
+        wording = task.templates[0] if template is None and len(task.templates) == 1 else template
+        named = name and "-".join(filter(None, parts))
+        return Job(task, wording, chat, 200 if top is None else top, seed, at, named, lender, start_token)
 
-    return [
-        Job(
-            operator,
-            lo,
-            hi,
-            template,
-            chat,
-            200 if top is None else top,
-            seed,
-            at,
-            run_name(operator, at),
-            lender,
-            start_token,
-        )
-        for at in revisions
-        for operator in operators
-    ]
+    return [job(task, at) for at in revisions for task in tasks]
 
 
 def _listed(values: str | Sequence[str] | None) -> list[str]:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from neuroncat.catalog.store.grids import cell_index
+from neuroncat.catalog.tasks.task import Problems
 from neuroncat.ingest.arrow import blobs, ragged, table
 from neuroncat.ingest.interventions.gradients import LeadGradients
 from neuroncat.ingest.labels.rules import Rulebook
@@ -37,7 +37,17 @@ def prompt_table(answers: Answers, correct: np.ndarray, held_out: np.ndarray) ->
         correct=correct,
         held_out=held_out,
         next_id=pa.array(following, mask=following < 0),
+        answer=pa.array(problems.answers(), pa.large_string()),
+        variables=_own_variables(problems),
     )
+
+
+def _own_variables(problems: Problems) -> pa.Array:
+    names, count = list(problems.task.variables), len(problems)
+    if not names:
+        return pa.nulls(count)
+    values = np.column_stack([problems[name] for name in names]).ravel()
+    return pa.MapArray.from_arrays(np.arange(count + 1, dtype=np.int32) * len(names), names * count, values)
 
 
 def prediction_table(swept: Sweep, place: int) -> pa.Table:
@@ -86,12 +96,12 @@ def head_table(network: Network, attribution: Attribution) -> pa.Table:
     )
 
 
-def grid_table(encoded: Encoded, top: Tensor, prompts: Prompts, place: int, lo: int, hi: int) -> pa.Table:
-    side = hi - lo + 1
+def grid_table(encoded: Encoded, top: Tensor, prompts: Prompts, place: int) -> pa.Table:
+    size = prompts.problems.task.defined.size
     square = encoded.codes
-    if square.shape[1] < side**2:
-        cells = cell_index(prompts.problems.take(prompts.having(place)), lo, side)
-        square = square.new_zeros(len(square), side**2).index_copy_(
+    if square.shape[1] < size:
+        cells = prompts.problems.cells[prompts.having(place)]
+        square = square.new_zeros(len(square), size).index_copy_(
             1, torch.as_tensor(cells, device=top.device), square
         )
     layer, neuron = top.nonzero().T

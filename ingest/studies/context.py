@@ -9,8 +9,8 @@ import numpy as np
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.store.rows import Row
 from neuroncat.catalog.studies.plans import Head, Options, Plan
-from neuroncat.catalog.tasks.arithmetic import Problems
 from neuroncat.catalog.tasks.pairs import PairsFile, TextPair
+from neuroncat.catalog.tasks.task import Problems
 from neuroncat.ingest.interventions.edits import Treatment, treat
 from neuroncat.ingest.interventions.subject import Subject
 from neuroncat.ingest.model.batches import Runner

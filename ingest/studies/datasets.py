@@ -7,7 +7,8 @@ from typing import Self
 import numpy as np
 
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.tasks.arithmetic import OPERATORS, Operator, Problems, find_operator
+from neuroncat.catalog.tasks.definitions import make_task, problems_beyond
+from neuroncat.catalog.tasks.task import PLAIN_PAIR, Problems, Task
 from neuroncat.catalog.tasks.templates import BUILT_IN, Template
 from neuroncat.ingest.model.packing import PAD
 from neuroncat.ingest.prompts.counterfactuals import Pairs
@@ -16,7 +17,12 @@ from neuroncat.ingest.prompts.template_choice import make_template
 from neuroncat.ingest.prompts.tokens import Prompts, tokenize
 from neuroncat.ingest.studies.context import Context
 
-NOUNS = {"add": "sum", "sub": "difference", "mul": "product", "div": "quotient"}
+NOUNS = {
+    "add": "sum",
+    "sub": "difference",
+    "mul": "product",
+    "div": "quotient",
+}  # the operators that stand in for each other
 WORD_OPERANDS = (0, 49)
 ONES = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
@@ -53,8 +59,8 @@ class Dataset:
 
 @dataclass(frozen=True)
 class Variant:
-    operator: Operator
-    operands: tuple[int, int]
+    task: Task
+    operands: tuple[int, int] | None  # None: the run's own values
     template: Template | None  # None: in number words
 
 
@@ -62,7 +68,7 @@ def related_datasets(context: Context) -> Iterator[Dataset]:
     """Right and wrong prompts alike count. A dataset that this model cannot be asked is left out, with a note."""
     for name, variant in _variants(context).items():
         try:
-            halves = _draw(context, variant.operator, *variant.operands)
+            halves = _draw(context, variant)
             fitting, prompts = (_written(context, variant.template, half) for half in halves)
         except NeuroncatError as error:
             context.note(f"Left out, {name}: {error}.")
@@ -98,42 +104,58 @@ def number_words(number: int) -> str:
 
 def carries(problems: Problems) -> dict[str, np.ndarray]:
     """For addition and subtraction, whether any column carries or borrows."""
-    if problems.operator.name not in ("add", "sub"):
+    name = problems.task.operator and problems.task.name
+    if name not in ("add", "sub") or (np.minimum(problems.a, problems.b) < 0).any():
         return {}
     bases = 10 ** np.arange(1, 11)[:, None]
-    ends = problems.operator.apply(problems.a % bases, problems.b % bases)
+    ends = problems.a % bases + (1 if name == "add" else -1) * (problems.b % bases)
     spills = ((ends < 0) | (ends >= bases)).sum(0) > 0
-    word = "carry" if problems.operator.name == "add" else "borrow"
+    word = "carry" if name == "add" else "borrow"
     return {word: spills, f"no {word}": ~spills}
 
 
 def _variants(context: Context) -> dict[str, Variant]:
     """Each differs from the run in one way, as far as its template allows."""
     run, template = context.subject.run, context.subject.template
-    base = Variant(find_operator(run.operator), (run.operand_lo, run.operand_hi), template)
+    task = context.subject.catalog.task(run)
+    base = Variant(task, None, template)
     variants = {"the run's own": base}
-    sentence = f"The {NOUNS[run.operator]} of {{a}} and {{b}} is "
-    for name, text in (*zip(BUILT_IN, BUILT_IN, strict=True), ("sentence", sentence)):
-        if (other := make_template(text, base.operator, context.tokenizer, run.chat)).text != template.text:
+    wordings = {} if task.question == PLAIN_PAIR else dict(zip(BUILT_IN, BUILT_IN, strict=True))
+    if task.operator and task.name in NOUNS:
+        wordings["sentence"] = f"The {NOUNS[task.name]} of {{a}} and {{b}} is "
+    for name, text in wordings.items():
+        if (other := make_template(text, task, context.tokenizer, run.chat)).text != template.text:
             variants[f"template: {name}"] = replace(base, template=other)
-    for name, operator in OPERATORS.items():
-        if name != run.operator:
-            other = make_template(template.name or "few-shot", operator, context.tokenizer, run.chat)
+    if not task.operator:
+        context.note(
+            f"{task.name} is no built-in operator, so only its wording is varied: a pairs file can add more."
+        )
+        return variants
+    plain = {name: make_task(name, operands=(0, 9)) for name in (*NOUNS, task.name)}  # for any operands
+    for name in NOUNS:
+        if name != task.name:
+            other = make_template(template.name or "few-shot", plain[name], context.tokenizer, run.chat)
             reusable = template.names_operator and not template.name
-            variants[f"operator: {name}"] = Variant(operator, base.operands, template if reusable else other)
+            variants[f"operator: {name}"] = Variant(plain[name], None, template if reusable else other)
     for digits in range(1, 5):
-        variants[f"operands: {digits}-digit"] = replace(base, operands=(10 ** (digits - 1), 10**digits - 1))
-    return variants | {"number words": Variant(base.operator, WORD_OPERANDS, None)}
+        operands = 10 ** (digits - 1), 10**digits - 1
+        variants[f"operands: {digits}-digit"] = Variant(plain[task.name], operands, template)
+    return variants | {"number words": Variant(plain[task.name], WORD_OPERANDS, None)}
 
 
-def _draw(context: Context, operator: Operator, lo: int, hi: int) -> tuple[Problems, Problems]:
+def _draw(context: Context, variant: Variant) -> tuple[Problems, Problems]:
     """Distinct problems for the means, and others to judge on: none of those is in the run's fitting half."""
-    sample, side = context.options.sample, hi - lo + 1
-    a, b = np.divmod(context.random.choice(side**2, min(side**2, 20 * sample), replace=False), side)
-    problems = Problems(operator, lo + a, lo + b)
-    problems = problems.take(problems.result >= 0)
-    fitting = context.problems(held_out=False, right=False)
-    seen = problems.among(zip(fitting.a, fitting.b, strict=True)) & (operator == fitting.operator)
+    fitting, sample = context.problems(held_out=False, right=False), context.options.sample
+    task, (a, b) = variant.task, (fitting.task.a.codes, fitting.task.b.codes)
+    if variant.operands:
+        a = b = np.arange(variant.operands[0], variant.operands[1] + 1)
+    cells = context.random.choice(len(a) * len(b), min(len(a) * len(b), 20 * sample), replace=False)
+    a, b = a[cells // len(b)], b[cells % len(b)]
+    if task.name == fitting.task.name and not variant.operands:
+        problems = Problems(task, a, b).take(task.defined.flat[cells])
+    else:
+        problems = problems_beyond(task, a, b) or fitting.take(slice(0))
+    seen = problems.among(zip(fitting.a, fitting.b, strict=True)) & (task.name == fitting.task.name)
     judged = np.flatnonzero(~seen)[: min(sample, len(problems) * 2 // 3)]
     if not len(judged):
         raise NeuroncatError("it has too few problems")
@@ -153,13 +175,16 @@ def _written(context: Context, template: Template | None, problems: Problems) ->
 def _in_words(context: Context, problems: Problems) -> Prompts:
     """After two examples. The line break is part of the answer, or "forty" would pass for "forty-two"."""
 
+    task = problems.task
+    assert task.operator
+    word = task.operator.word
+
     def lines(some: Problems) -> list[tuple[str, str]]:
         spelled = ([number_words(n) for n in column.tolist()] for column in (some.a, some.b, some.result))
-        return [
-            (f"{a} {some.operator.word} {b} is", f" {result}\n")
-            for a, b, result in zip(*spelled, strict=True)
-        ]
+        return [(f"{a} {word} {b} is", f" {result}\n") for a, b, result in zip(*spelled, strict=True)]
 
-    examples = "".join(map("".join, lines(Problems(problems.operator, np.array([24, 9]), np.array([12, 3])))))
+    solved = problems_beyond(task, np.array([24, 9]), np.array([12, 3]))
+    assert solved
+    examples = "".join(map("".join, lines(solved)))
     texts = [(examples + prompt, answer) for prompt, answer in lines(problems)]
     return text_prompts(context.tokenizer, texts)

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from neuroncat.catalog.tasks.arithmetic import Problems, find_operator
+from neuroncat.catalog.tasks.task import Problems
 from neuroncat.ingest.interventions.activations import read_activations
 from neuroncat.ingest.model.direct import DirectPath, check_direct_path
 from neuroncat.ingest.model.network import Site, UnservedError
@@ -50,7 +50,7 @@ def _matched(context: Context, place: int) -> Problems:
         by_token[found["answer_id"][index]][int(found["right"][index])].append(index)
     twins = np.array([pair for sides in by_token.values() for pair in zip(*sides, strict=False)], dtype=int)
     chosen = context.random.permutation(twins)[: 2 * context.options.sample].ravel()
-    return Problems(find_operator(run.operator), found["a"][chosen], found["b"][chosen])
+    return Problems(context.subject.catalog.task(run), found["a"][chosen], found["b"][chosen])
 
 
 def _contributions(context: Context, problems: Problems, place: int, neurons: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from neuroncat.catalog.heuristics.labels import Label
-from neuroncat.catalog.tasks.arithmetic import Problems
+from neuroncat.catalog.tasks.task import Problems
 from neuroncat.ingest.model.network import UnservedError
 from neuroncat.ingest.studies.context import Context
 

@@ -25,9 +25,7 @@ def probes(context: Context) -> Findings:
         context.problems(half, right=False).take(slice(PER_SAMPLE * context.options.sample))
         for half in (False, True)
     )
-    problems = type(fitting)(
-        fitting.operator, np.append(fitting.a, held_out.a), np.append(fitting.b, held_out.b)
-    )
+    problems = type(fitting)(fitting.task, np.append(fitting.a, held_out.a), np.append(fitting.b, held_out.b))
     prompts = with_groups(context.tokenizer, context.subject.prompts(problems))
     fits = np.arange(len(prompts)) < len(fitting)
     positions = {

@@ -16,7 +16,7 @@ from neuroncat.catalog.compare import compare
 from neuroncat.catalog.compare.alignment import aligned
 from neuroncat.catalog.compare.same_rule import PrimaryLabels, PromptSample, alike
 from neuroncat.catalog.heuristics import Heuristic, Range, Residues
-from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
+from neuroncat.catalog.tasks.definitions import make_task
 from neuroncat.ingest import ingest, record
 from neuroncat.ingest.progress import QUIET
 
@@ -163,7 +163,7 @@ def test_labels_match_by_their_prompts_not_their_text(family):
 
 
 def test_rules_are_not_alike_merely_for_telling_two_operators_apart():
-    grids = [Problems.grid(OPERATORS["add"], 90, 99), Problems.grid(OPERATORS["sub"], 90, 99)]
+    grids = [make_task("add", operands=(90, 99)).problems(), make_task("sub", operands=(90, 99)).problems()]
     vectors = PromptSample(grids).vectors(
         [Heuristic.of(Range("result", *ends)) for ends in ((181, 198), (180, 197))]
     )

@@ -10,7 +10,9 @@ from neuroncat import NeuroncatError
 from neuroncat.catalog.heuristics import Digits, Heuristic, OneOf, Range, Residues, term_from_row
 from neuroncat.catalog.heuristics.families import FAMILIES
 from neuroncat.catalog.store import schema
-from neuroncat.catalog.tasks.arithmetic import OPERATORS, VARIABLES, Problems, parse_problem
+from neuroncat.catalog.tasks.built_in import OPERATORS
+from neuroncat.catalog.tasks.definitions import make_task
+from neuroncat.catalog.tasks.variables import VARIABLES
 
 any_variable = st.sampled_from(list(VARIABLES))
 unsigned = st.sampled_from([name for name, variable in VARIABLES.items() if not variable.signed])
@@ -33,7 +35,7 @@ terms = st.one_of(
 
 @pytest.fixture(scope="module", params=OPERATORS)
 def grid(request):
-    whole = Problems.grid(OPERATORS[request.param], 0, 150)
+    whole = make_task(request.param, operands=(0, 150)).problems()
     problems = whole.take(np.sort(np.random.default_rng(0).permutation(len(whole))[:1500]))
     database = duckdb.connect().execute(schema.text())
     database.register("given", {"a": problems.a, "b": problems.b, "result": problems.result})
@@ -110,35 +112,3 @@ def test_how_rules_read(rule, sql, english):
 def test_terms_check_themselves(row):
     with pytest.raises(NeuroncatError, match="not a valid term"):
         term_from_row(row)
-
-
-@pytest.mark.parametrize(
-    ("text", "result"),
-    [
-        ("36+59", 95),
-        (" 36 + 59 = ", 95),
-        ("6 × 7", 42),
-        ("6 x 7", 42),
-        ("6X7=?", 42),
-        ("9 − 2", 7),
-        ("45 ÷ 8", 5),
-        ("2 plus 2", 4),
-    ],
-)
-def test_problems_as_people_type_them(text, result):
-    assert parse_problem(text).result.tolist() == [result]
-
-
-@pytest.mark.parametrize("text", ["2 - 9", "1 / 0", "1.5 + 2", "1 + 2 + 3", "2 ^ 3", "1 + -2", ""])
-def test_problems_that_no_run_covers(text):
-    with pytest.raises(NeuroncatError):
-        parse_problem(text)
-
-
-def test_grids_leave_out_negative_results_and_division_by_zero():
-    assert {name: len(Problems.grid(each, 0, 9)) for name, each in OPERATORS.items()} == {
-        "add": 100,
-        "sub": 55,
-        "mul": 100,
-        "div": 90,
-    }

@@ -6,7 +6,7 @@ import tiny
 import torch
 from naive import DIGITS, answer_logits
 
-from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
+from neuroncat.catalog.tasks.definitions import make_task
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest.interventions import edits
 from neuroncat.ingest.interventions.activations import sites
@@ -15,13 +15,15 @@ from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.network import Network
 from neuroncat.ingest.prompts.tokens import tokenize
 
-ADD = OPERATORS["add"]
+ADD = make_task("add")
 
 
 @pytest.fixture
 def prompts():
     """A sample with answers of one and of two digits, which lack some of the grid's answer tokens."""
-    grid = tokenize(tiny.tokenizer(), Template.find("bare", ADD), Problems.grid(ADD, 0, 9))
+    grid = tokenize(
+        tiny.tokenizer(), Template.find("bare", ADD), make_task("add", operands=(0, 9)).problems()
+    )
     return grid.take(np.array([12, 34, 78, 99]))
 
 

@@ -3,7 +3,7 @@ import pytest
 import tiny
 import torch
 
-from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
+from neuroncat.catalog.tasks.definitions import make_task
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest.interventions.activations import sites
 from neuroncat.ingest.interventions.gradients import Objective, gradients, lead_gradients
@@ -12,13 +12,15 @@ from neuroncat.ingest.model.network import Network, Site
 from neuroncat.ingest.prompts.spans import with_groups
 from neuroncat.ingest.prompts.tokens import tokenize
 
-ADD = OPERATORS["add"]
+ADD = make_task("add")
 
 
 @pytest.mark.parametrize("shape", ["llama", "gpt2", "gptj", "gpt_neox", "bloom"])
 def test_packed_gradients_and_attention_match_a_plain_pass(shape):
     model, words = tiny.model(shape), tiny.tokenizer()
-    prompts = tokenize(words, Template.find("1+1=2 {a}+{b}=", ADD), Problems.grid(ADD, 8, 11))
+    prompts = tokenize(
+        words, Template.find("1+1=2 {a}+{b}=", ADD), make_task("add", operands=(8, 11)).problems()
+    )
     prompt, place = np.tile(np.arange(16), 3), np.repeat([0, 1, 0], 16)  # a read may come twice
     runner = Runner(Network(model, words))
     with runner.network.borrowed():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
+from neuroncat.catalog.tasks.definitions import make_task
 from neuroncat.ingest.labels.echoes import Written
 from neuroncat.ingest.labels.fitting import Fitter, place_groups
 from neuroncat.ingest.labels.periods import Waves
@@ -16,7 +16,7 @@ from neuroncat.ingest.labels.rules import Rulebook
 
 # Operator, largest operand, digits a token and place. Products of 0-149 have too many beginnings to group by.
 CASES = [("add", 99, 1, 0), ("add", 99, 1, 1), ("mul", 149, 1, 0), ("mul", 59, 3, 0), ("add", 99, 2, 0)]
-rulebook = cache(lambda operator, hi: Rulebook(Problems.grid(OPERATORS[operator], 0, hi)))
+rulebook = cache(lambda operator, hi: Rulebook(make_task(operator, operands=(0, hi)).problems()))
 
 
 @cache

@@ -8,24 +8,25 @@ import torch
 
 from neuroncat.catalog.heuristics import Heuristic, Range, Residues
 from neuroncat.catalog.heuristics.families import FAMILIES
-from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
+from neuroncat.catalog.tasks.built_in import OPERATORS
+from neuroncat.catalog.tasks.definitions import make_task
+from neuroncat.catalog.tasks.halves import split
 from neuroncat.ingest.labels.control import calibrate
 from neuroncat.ingest.labels.echoes import Written
 from neuroncat.ingest.labels.fitting import NEAR_COPY, Fitter, place_groups
 from neuroncat.ingest.labels.periods import Waves
 from neuroncat.ingest.labels.regression import Moments
 from neuroncat.ingest.labels.rules import Rulebook
-from neuroncat.ingest.prompts.tokens import split
 
 
 @cache
 def rulebook(operator, hi):
-    return Rulebook(Problems.grid(OPERATORS[operator], 0, hi))
+    return Rulebook(make_task(operator, operands=(0, hi)).problems())
 
 
 @cache
 def setting(operator="add", hi=99, tens_written=False):
-    problems = Problems.grid(OPERATORS[operator], 0, hi)
+    problems = make_task(operator, operands=(0, hi)).problems()
     book, every = rulebook(operator, hi), np.arange(len(problems))
     written = problems.result[:, None] // 10 * tens_written
     groups = place_groups(book, every, split(problems, 0), written, True, torch.device("cpu"))
@@ -189,7 +190,7 @@ def test_no_two_rules_have_equal_or_complementary_masks(operator):
 
 
 def test_groups_stay_bounded_on_a_large_multiplication_grid():
-    book = Rulebook(Problems.grid(OPERATORS["mul"], 0, 299))
+    book = Rulebook(make_task("mul", operands=(0, 299)).problems())
     assert sum(map(len, book.groupings[: book.coarse])) < 2500
 
 

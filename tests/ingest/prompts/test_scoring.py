@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 import tiny
 
-from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
+from neuroncat.catalog.tasks.definitions import make_task
+from neuroncat.catalog.tasks.task import Problems
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest.prompts.scoring import Answers
 from neuroncat.ingest.prompts.spans import text_prompts
 from neuroncat.ingest.prompts.tokens import STOP, tokenize
 
-ADD = OPERATORS["add"]
+ADD = make_task("add")
 ONE = Problems(ADD, np.array([36]), np.array([59]))
 
 

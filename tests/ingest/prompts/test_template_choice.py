@@ -4,7 +4,7 @@ import pytest
 import tiny
 
 from neuroncat import Catalog, NeuroncatError
-from neuroncat.catalog.tasks.arithmetic import find_operator
+from neuroncat.catalog.tasks.definitions import make_task
 from neuroncat.ingest import ingest
 from neuroncat.ingest.progress import QUIET
 from neuroncat.ingest.prompts.template_choice import make_template
@@ -41,7 +41,7 @@ def test_a_model_that_was_taught_without_a_start_token_can_be_read_so(tmp_path, 
 def chat(markup):
     words = tiny.tokenizer()
     words.chat_template = "{{ messages[0].content }}|" + markup
-    return make_template("{a}+{b}?", find_operator("add"), words, chat=True).text.removeprefix("{a}+{b}?|")
+    return make_template("{a}+{b}?", make_task("add"), words, chat=True).text.removeprefix("{a}+{b}?|")
 
 
 def test_a_model_that_thinks_first_is_read_after_an_empty_thought():

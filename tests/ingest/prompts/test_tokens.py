@@ -3,12 +3,14 @@ import pytest
 import tiny
 
 from neuroncat import NeuroncatError
-from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
+from neuroncat.catalog.tasks.definitions import make_task
+from neuroncat.catalog.tasks.halves import split
+from neuroncat.catalog.tasks.task import Problems
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest.prompts.template_choice import make_template
-from neuroncat.ingest.prompts.tokens import split, tokenize
+from neuroncat.ingest.prompts.tokens import tokenize
 
-ADD = OPERATORS["add"]
+ADD = make_task("add")
 ONE = Problems(ADD, np.array([36]), np.array([59]))
 
 
@@ -48,13 +50,13 @@ def test_plain_text_does_not_start_with_a_chat_models_turn_marker():
 
 
 def test_a_tokenizer_that_cannot_write_the_numbers_is_refused():
-    big = Problems(ADD, np.array([300]), np.array([300]))
+    big = Problems(ADD, np.array([300]), np.array([300]), np.array([600]))
     with pytest.raises(NeuroncatError, match="cannot write the answer 600"):
         tokenize(tiny.tokenizer(whole_numbers=True), Template.find("spaced", ADD), big)
 
 
 def test_the_split_is_a_seeded_half():
-    grid = Problems.grid(ADD, 0, 9)
+    grid = make_task("add", operands=(0, 9)).problems()
     assert split(grid, 0).sum() == 50
     assert (split(grid, 0) == split(grid, 0)).all()
     assert (split(grid, 0) != split(grid, 1)).any()

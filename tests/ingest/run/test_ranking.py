@@ -4,15 +4,16 @@ import tiny
 import torch
 from scipy.stats import spearmanr
 
-from neuroncat.catalog.tasks.arithmetic import OPERATORS, Problems
+from neuroncat.catalog.tasks.definitions import make_task
+from neuroncat.catalog.tasks.halves import split
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest.interventions.gradients import lead_gradients
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.network import Network, Site
-from neuroncat.ingest.prompts.tokens import split, tokenize
+from neuroncat.ingest.prompts.tokens import tokenize
 from neuroncat.ingest.run.ranking import attribute
 
-ADD = OPERATORS["add"]
+ADD = make_task("add")
 
 
 @pytest.mark.parametrize("shape", tiny.SHAPES)
@@ -99,7 +100,7 @@ def test_effects_agree_in_rank_with_real_ablations(shared_catalog, place):
 
 def test_the_kept_gradients_are_those_of_each_halfs_reads():
     words = tiny.tokenizer()
-    prompts = tokenize(words, Template.find("bare", ADD), Problems.grid(ADD, 0, 7))
+    prompts = tokenize(words, Template.find("bare", ADD), make_task("add", operands=(0, 7)).problems())
     runner, held_out = Runner(Network(tiny.model(), words)), split(prompts.problems, 0)
     with runner.network.borrowed():
         halves = attribute(runner, prompts, held_out, 0).gradients
