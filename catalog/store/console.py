@@ -95,15 +95,18 @@ def _start_spare() -> None:
         ]
 
 
-def _wait(process: subprocess.Popen[str], request: str | None, limits: Limits) -> str:
+def _wait(process: subprocess.Popen[str], request: str, limits: Limits) -> str:
+    assert process.stdin
+    with suppress(OSError):  # a process that has died is reported below
+        # `communicate` would not go on with a long request after its first timeout.
+        print(request, file=process.stdin, flush=True)
     deadline = time.monotonic() + limits.seconds
     while time.monotonic() < deadline:
         with suppress(subprocess.TimeoutExpired):
-            output, _ = process.communicate(request, timeout=0.01)
+            output, _ = process.communicate(timeout=0.01)
             if process.returncode:
                 raise NeuroncatError("the query crashed its process, and was stopped")
             return output
-        request = None  # communicate() remembers it
         with suppress(psutil.Error):
             if psutil.Process(process.pid).memory_info().rss > limits.megabytes * 1e6:
                 raise NeuroncatError(
@@ -116,7 +119,7 @@ def _answer() -> str:
     """A message, or the columns and the rows, as JSON."""
     for module in ("duckdb_sqlalchemy", "pandas"):  # DuckDB imports pandas when it first binds a parameter
         import_module(module)
-    request = json.load(sys.stdin)
+    request = json.loads(sys.stdin.readline())
     faulthandler.dump_traceback_later(request["seconds"] + 5, exit=True)  # in case the app itself was killed
     try:
         rows = Catalog(request["path"]).sql(
