@@ -174,13 +174,14 @@ CREATE TABLE stored_terms (
     run VARCHAR NOT NULL,
     heuristic VARCHAR NOT NULL,
     term INTEGER NOT NULL,
-    variable VARCHAR NOT NULL,          -- a, b, result, or an expression such as 'a - b'
+    variable VARCHAR NOT NULL,          -- a, b, result, an expression such as 'a - b', or a task's own
     lo BIGINT,                          -- both ends are included; NULL is an open end
     hi BIGINT,
     modulus INTEGER,
-    residues INTEGER[],
+    residues INTEGER[],                 -- the values of SQL's variable % modulus, which are negative below zero
     pattern VARCHAR,                    -- the last digits; _ is any digit
-    among BIGINT[]
+    among BIGINT[],
+    frequency INTEGER                   -- if the residues are the crests of a wave of period modulus / frequency
 );
 
 -- Each of a place's leading heuristics that is nearly equal to one with a larger contribution.
@@ -533,27 +534,40 @@ CREATE VIEW heuristic_terms AS SELECT DISTINCT * EXCLUDE (run) FROM stored_terms
 CREATE VIEW prompt_heuristics AS
 SELECT run, a, b, heuristic
 FROM (
-    SELECT *, CASE variable
+    SELECT *, CASE form
         WHEN 'a' THEN a
         WHEN 'b' THEN b
         WHEN 'result' THEN result
         WHEN 'a + b' THEN a + b
         WHEN 'a - b' THEN a - b
+        WHEN 'abs(a)' THEN abs(a)
+        WHEN 'abs(b)' THEN abs(b)
+        WHEN 'abs(result)' THEN abs(result)
         WHEN 'abs(a - b)' THEN abs(a - b)
         WHEN 'least(a, b)' THEN least(a, b)
         WHEN 'greatest(a, b)' THEN greatest(a, b)
-        WHEN 'a % 10 + b % 10' THEN a % 10 + b % 10
-        WHEN 'a % 10 - b % 10' THEN a % 10 - b % 10
-        WHEN 'a % 100 + b % 100' THEN a % 100 + b % 100
-        WHEN 'a % 100 - b % 100' THEN a % 100 - b % 100
+        WHEN 'a % N + b % N' THEN a % unit + b % unit
+        WHEN 'a % N - b % N' THEN a % unit - b % unit
+        WHEN 'a // N % N + b // N % N' THEN a // unit % 10 + b // unit % 10
+        WHEN 'a // N % N - b // N % N' THEN a // unit % 10 - b // unit % 10
+        WHEN 'a // N' THEN a // unit
+        WHEN 'b // N' THEN b // unit
+        WHEN 'result // N' THEN result // unit
+        WHEN 'abs(a) // N' THEN abs(a) // unit
+        WHEN 'abs(b) // N' THEN abs(b) // unit
+        WHEN 'abs(result) // N' THEN abs(result) // unit
         ELSE variables[variable]
     END AS value
-    FROM prompts JOIN stored_terms USING (run)
+    FROM prompts JOIN (
+        SELECT *, regexp_replace(variable, '10+', 'N', 'g') AS form,
+            try_cast(regexp_extract(variable, '10+') AS BIGINT) AS unit
+        FROM stored_terms
+    ) USING (run)
 )
 GROUP BY run, a, b, heuristic
 HAVING bool_and(CASE
     WHEN modulus IS NOT NULL THEN list_contains(residues, value % modulus)
-    WHEN pattern IS NOT NULL THEN right(printf('%06d', value), length(pattern)) LIKE pattern
+    WHEN pattern IS NOT NULL THEN right(printf('%06d', abs(value)), length(pattern)) LIKE pattern
     WHEN among IS NOT NULL THEN list_contains(among, value)
     ELSE value BETWEEN coalesce(lo, value) AND coalesce(hi, value)
 END);

@@ -13,7 +13,7 @@ from sqlalchemy.types import Boolean, Float, Integer, String
 from neuroncat.catalog import asking, compose
 from neuroncat.catalog.bags import Bag, Neuron, recipe_of
 from neuroncat.catalog.errors import NeuroncatError, check_count
-from neuroncat.catalog.heuristics.families import PLAIN_VARIABLES
+from neuroncat.catalog.heuristics.vocabulary import PLAIN_VARIABLES
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.literals import as_text, listed
 from neuroncat.catalog.store.reader import Catalog

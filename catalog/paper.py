@@ -12,7 +12,8 @@ from itertools import product
 import numpy as np
 
 from neuroncat.catalog.heuristics import Digits, Heuristic, Range, Residues, Term
-from neuroncat.catalog.heuristics.families import PLAIN_VARIABLES, multi_results
+from neuroncat.catalog.heuristics.families import multi_results
+from neuroncat.catalog.heuristics.vocabulary import PLAIN_VARIABLES
 from neuroncat.catalog.store.paths import check_writable
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows

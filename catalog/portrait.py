@@ -8,7 +8,7 @@ import numpy as np
 from neuroncat.catalog.bags import Neuron, neuron_rows
 from neuroncat.catalog.errors import NeedsModelError
 from neuroncat.catalog.heuristics import Heuristic, Residues
-from neuroncat.catalog.heuristics.families import PLAIN_VARIABLES
+from neuroncat.catalog.heuristics.vocabulary import PLAIN_VARIABLES
 from neuroncat.catalog.store.grids import LEVELS, Grid
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows

@@ -3,10 +3,10 @@
 from typing import Literal
 
 from neuroncat.catalog.errors import NeuroncatError, check_count, option
-from neuroncat.catalog.heuristics import DIGIT_NAMES
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.tasks.variables import DIGIT_NAMES
 
 COLUMNS = {
     "heuristic": "heuristic, description, rules, labels, contribution, held_out_contribution, measured, low, high, control",

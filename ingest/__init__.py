@@ -7,6 +7,20 @@ from neuroncat.ingest.interventions.replaying import replay
 from neuroncat.ingest.interventions.steering import steer
 from neuroncat.ingest.interventions.subject import Subject
 from neuroncat.ingest.labels.custom_family import fit_family
+from neuroncat.ingest.labels.matrix import fit_labels
 from neuroncat.ingest.run.pipeline import ingest
+from neuroncat.ingest.run.relabelling import store_family
 
-__all__ = ["Subject", "ablate", "explain", "fit_family", "ingest", "record", "replay", "shrink", "steer"]
+__all__ = [
+    "Subject",
+    "ablate",
+    "explain",
+    "fit_family",
+    "fit_labels",
+    "ingest",
+    "record",
+    "replay",
+    "shrink",
+    "steer",
+    "store_family",
+]

@@ -70,7 +70,7 @@ def _rule(view: View, heuristic: str, echoes: bool) -> None:
     drawn, _ = remembered(
         browse.find_neurons, view.catalog, replace(wanted, with_grid=True), "contribution", GALLERY
     )
-    parts.section(f"When {reach.rule.english}")
+    parts.section(f"When {reach.rule.describe(reach.prompts.task)}")
     left, right = st.columns([2, 3], gap="large")
     with left:
         parts.chart(figures.heuristic(reach), "Its prompts", cell_link=cards.cell_link(view))

@@ -11,7 +11,7 @@ from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import browse, compose, summary, survey
 from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.heuristics.families import PLAIN_VARIABLES
+from neuroncat.catalog.heuristics.vocabulary import PLAIN_VARIABLES
 from neuroncat.catalog.portrait import Portrait, answer_weights, elsewhere, portrait, tokens_written
 from neuroncat.catalog.similar import similar
 from neuroncat.catalog.tasks.task import Problems

@@ -139,5 +139,5 @@ def alike(vectors: np.ndarray, others: np.ndarray) -> np.ndarray:
 def random_rules(task: Task) -> list[Heuristic]:
     """A shuffled sample of the rules that such a run's neurons were tried on."""
     grid = task.problems()
-    rules = list(dict.fromkeys(Heuristic.of(rule) for family in FAMILIES for rule in family.rules(grid)))
+    rules = list(dict.fromkeys(rule for family in FAMILIES for rule in family.on(grid)))
     return [rules[index] for index in np.random.default_rng(0).permutation(len(rules))[:DRAWN_RULES]]

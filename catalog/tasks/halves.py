@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from neuroncat.catalog.errors import NeuroncatError
+
 if TYPE_CHECKING:
     from neuroncat.catalog.tasks.axes import Axis
     from neuroncat.catalog.tasks.task import Problems
@@ -23,6 +25,20 @@ def split(problems: "Problems", seed: int) -> np.ndarray:
     if not (a.sampled or b.sampled):
         return np.random.default_rng(seed).permutation(len(problems)) % 2 == 1
     return np.isin(problems.a if a.sampled else problems.b, _held_out_values(a, b))
+
+
+def check_halves(problems: "Problems", held_out: np.ndarray) -> None:
+    """A split of the user's own must keep the sampled values apart too."""
+    if held_out.dtype != bool or held_out.shape != (len(problems),):
+        raise NeuroncatError(f"held_out must be True or False for each of the {len(problems):,} prompts")
+    task = problems.task
+    sampled = np.array(
+        [values for axis, values in ((task.a, problems.a), (task.b, problems.b)) if axis.sampled]
+    )
+    if task.sampled and len(shared := np.intersect1d(sampled[:, held_out], sampled[:, ~held_out])):
+        raise NeuroncatError(
+            f"the operands are sampled, so no value may be in both halves, and {shared[0]} is"
+        )
 
 
 def in_one_half(a: "Axis", b: "Axis") -> np.ndarray:

@@ -80,6 +80,11 @@ class Task:
     def answer_texts(self, results: np.ndarray) -> list[str]:
         return [self.answers[result] if self.answers else str(result) for result in results.tolist()]
 
+    def words(self, variable: str) -> tuple[str, ...]:
+        """The words that a variable's codes stand for; none if they are numbers."""
+        texts = {"a": self.a.words, "b": self.b.words, "result": self.answers}.get(variable)
+        return tuple(text.strip() for text in texts or ())
+
     def ask(self, a: str, b: str) -> str:
         """The question, from the texts of two values."""
         return b.join(part.replace("{a}", a) for part in self.question.split("{b}"))

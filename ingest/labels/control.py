@@ -2,13 +2,17 @@
 
 One shuffle shows what chance can reach and raises the thresholds above it. A second, independent one
 measures how many labels get through all the same.
+
+On sampled axes, shuffled prompts are too easy a test: a neuron that gives each operand value an arbitrary level is far
+more likely to fit a rule by luck. So there, most of the control's neurons keep a real neuron's levels, dealt to the
+values at random.
 """
 
 import torch
 from torch import Tensor
 
 from neuroncat.ingest.labels.fitting import Fitter
-from neuroncat.ingest.labels.groups import Sums, neurons_at_once
+from neuroncat.ingest.labels.groups import Groups, Sums, neurons_at_once
 
 SHUFFLES = 1000
 LARGE_GRID = 100_000  # prompts; beyond this chance reaches nothing, and the shuffles thin out to a fifth
@@ -48,5 +52,26 @@ def _shuffled(fitter: Fitter, grids: Tensor, neurons: Tensor, generator: torch.G
         turns = torch.randint(prompts, (len(some),), generator=generator).tolist()
         own = grids.index_select(1, some).T
         turned = torch.stack([values.roll(turn) for values, turn in zip(own, turns, strict=True)], dim=1)
-        parts.append(fitter.groups.sums(turned.index_select(0, order)))
+        shuffled = turned.index_select(0, order)
+        if fitter.groups.sampled:
+            shuffled = _by_value(fitter.groups, own.T, shuffled, generator)
+        parts.append(fitter.groups.sums(shuffled))
     return Sums.cat(parts)
+
+
+def _by_value(groups: Groups, grids: Tensor, shuffled: Tensor, generator: torch.Generator) -> Tensor:
+    """[prompts, neurons]. Each is at random one of: f(a), g(b), f(a) + g(b), f(a) * g(b), or its shuffled prompts."""
+    sums, counts, dealt = groups.sums(grids), groups.counts.sum(0), []
+    for span in groups.sampled:
+        present = counts[span] > 0
+        levels = (sums.groups[:, span].sum(0) / counts[span, None])[present] + sums.centre
+        order = torch.rand(levels.shape, generator=generator).argsort(0).to(groups.device)
+        value = (
+            torch.as_tensor(groups.index[:, groups.spans.index(span)], device=groups.device).long()
+            - span.start
+        )
+        dealt.append(levels.gather(0, order)[present.cumsum(0)[value] - 1])
+    each = torch.stack(dealt)
+    kinds = torch.stack([*each, each.sum(0), each[:2].prod(0), shuffled.float()])
+    kind = torch.randint(len(kinds), (1, 1, grids.shape[1]), generator=generator).to(groups.device)
+    return kinds.gather(0, kind.expand(1, *grids.shape))[0]

@@ -6,6 +6,7 @@ In each turn:
 1. One matrix product of every rule with the residual's group sums finds each block's best rule.
 2. Those few are scored exactly, given the earlier labels, and the best is taken; simpler rules get a head start.
 3. The held-out half accepts it or ends the neuron's list. It never chooses, and never sets a coefficient.
+   On sampled axes, it must also hold over enough operand values (see `unseen_values.py`).
 
 An echo, if the neuron has one, comes after the others and takes no turn from them.
 """
@@ -23,12 +24,14 @@ from neuroncat.ingest.labels.groups import Groups, Sums
 from neuroncat.ingest.labels.regression import Column, Moments, Regression
 from neuroncat.ingest.labels.rules import Rulebook
 from neuroncat.ingest.labels.screening import Screen
+from neuroncat.ingest.labels.unseen_values import UnseenValues
 
 MOST_LABELS = 4
 PRIMARY_SHARE = 0.10
 FURTHER_SHARE = 0.02
 NARROW_COVERAGE, NARROW_PROMPTS = 0.05, 20
 NEAR_COPY = 0.8  # two rules whose masks correlate this well say the same thing
+FLOAT32_NOISE = 1e-5  # how far rounding alone moves a constant activation, relative to its size
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +45,7 @@ class FittedLabels:
     coefficient: Tensor
     share: Tensor  # of the fitting prompts, that the rule holds on
     explained: Tensor  # [neurons], NaN without a label that is no echo
-    first_try: Tensor  # [neurons]: what the first rule explained, accepted or not
+    first_try: Tensor  # [neurons]: what the first rule explained, accepted or not; 0 if by a few values' luck
 
     @classmethod
     def empty(cls, neurons: int, turns: int, device: torch.device) -> Self:
@@ -56,6 +59,9 @@ class FittedLabels:
     def cat(cls, parts: list[Self]) -> Self:
         return cls(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(cls)))
 
+    def take(self, neurons: Tensor) -> Self:
+        return type(self)(*(getattr(self, field.name)[neurons] for field in fields(self)))
+
     @property
     def polarity(self) -> Tensor:
         return torch.where(self.coefficient > 0, 1, -1)
@@ -63,6 +69,11 @@ class FittedLabels:
     def overwrite(self, neurons: Tensor, other: Self) -> None:
         for field in fields(self):
             getattr(self, field.name)[neurons] = getattr(other, field.name)
+
+
+def resolution_of(dtype: torch.dtype) -> float:
+    """A neuron that varies by less than this share of its size is constant."""
+    return max(FLOAT32_NOISE, torch.finfo(dtype).eps / 2)
 
 
 def place_groups(
@@ -82,7 +93,8 @@ def place_groups(
         *(grouping.codes[having] for grouping in groupings),
         *(grouping.codes for grouping in by_written),
     ]
-    return Groups(codes, [*map(len, groupings + by_written)], held_out[having], device, len(by_written))
+    sizes = [*map(len, groupings + by_written)]
+    return Groups(codes, sizes, held_out[having], device, len(by_written), book.sampled)
 
 
 class Fitter:
@@ -90,6 +102,7 @@ class Fitter:
         """With `variable`, only the rules that read it alone."""
         self.written, self.groups = written, written.groups
         self.chance = 0.0  # what shuffled neurons reach; the thresholds stay well above it
+        self.unseen = UnseenValues(self.groups) if self.groups.sampled else None
         screens = [
             Screen(book, block, written)
             for block in book.blocks
@@ -116,6 +129,9 @@ class Fitter:
                 break
             model, rule = self._extend(model)
             joint, alone = model.explained(), model.only_last().explained()
+            if self.unseen:
+                evidence = model.evidence(self.unseen.values)
+                joint = joint * self.unseen.confirm(*evidence, moments.variation[model.neurons])
             added = joint - labels.explained[model.neurons].nan_to_num(0.0)
             if not turn:
                 labels.first_try[model.neurons] = joint.float()
@@ -136,12 +152,23 @@ class Fitter:
     def _add_echoes(self, echoes: Echoes, labels: FittedLabels, moments: Moments, sums: Tensor) -> None:
         pick, coefficient, gain = echoes.best(self.written, sums)
         explained = moments.share(gain).float()
+        if self.unseen:
+            explained *= self._confirm_echoes(
+                self.unseen, coefficient.sign()[:, None] * echoes.effects[pick], moments
+            )
         neurons = (explained >= max(PRIMARY_SHARE, 1.5 * self.chance)).nonzero()[:, 0]
         at = neurons, (labels.rule[neurons] >= 0).sum(1)
         labels.rule[at], labels.share[at] = echoes.rules[pick[neurons]], echoes.share[pick[neurons]]
         labels.alone[at] = labels.added[at] = explained[neurons]
         labels.coefficient[at] = (coefficient * moments.unit).float()[neurons]
         labels.is_echo[at] = True
+
+    def _confirm_echoes(self, unseen: UnseenValues, effects: Tensor, moments: Moments) -> Tensor:
+        """From each neuron's echo, signed as fitted, as effects of the written tokens."""
+        by_value = unseen.shared_counts[self.written.span]
+        neuron = moments.sums[1][:, unseen.values] + moments.effects @ by_value
+        score, squares = (moments.written[1] * effects).sum(1), self.written.squares(effects)[1]
+        return unseen.confirm(neuron, effects @ by_value, score, squares, moments.variation)
 
     def _extend(self, model: Regression) -> tuple[Regression, Tensor]:
         """The neurons that have a next rule, each with its best one added; and that rule."""

@@ -4,6 +4,7 @@ A grouping is a partition of the prompts, such as "by the value of a". Any rule 
 grouping's groups has its sum of activations as a sum of those groups' sums.
 """
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
@@ -115,7 +116,8 @@ class Bins:
 class Groups:
     """Several groupings of one place's prompts, laid side by side on one axis of groups.
 
-    The last `written` of them group the prompts by the answer tokens that are already written.
+    The last `written` of them group the prompts by the answer tokens that are already written. Those that
+    `sampled` names group them by a variable whose held-out values fitting never sees.
     """
 
     def __init__(
@@ -125,11 +127,13 @@ class Groups:
         held_out: np.ndarray,
         device: torch.device,
         written: int = 1,
+        sampled: Sequence[int] = (),
     ) -> None:
         self.held_out, self.device = held_out, device
         starts = np.cumsum([0, *sizes]).tolist()
         self.size = starts[-1]
         self.spans = [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+        self.sampled = [self.spans[grouping] for grouping in sampled]
         self.written = slice(starts[-1 - written], self.size)
         self.first_written = sizes[-written]  # how many groups the first of those has
         self.index = np.array(codes, dtype=_holding(self.size)).T  # [prompts, groupings]

@@ -37,7 +37,7 @@ class Moments:
         self.sums = (sums.groups / self.unit.float()).mT.contiguous()  # [H, N, G]
         self.sums.addcmul_((shift / self.unit).float()[:, None], groups.counts[:, None], value=-1)
         self.written = self.sums[..., written.span].clone()  # [H, N, W]
-        effects = written.effects(self.written)
+        self.effects = effects = written.effects(self.written)
         self.sums.baddbmm_(effects.expand(2, -1, -1), written.shared_counts, alpha=-1)
         self.written_share = self.share(2 * (effects * self.written[1]).sum(1) - written.squares(effects)[1])
 
@@ -109,6 +109,22 @@ class Regression:
         for theta, column in zip(self.coefficients().float().T, self.columns, strict=True):
             residual.addcmul_(theta[:, None], column.sums[0].index_select(0, column.which), value=-1)
         return residual
+
+    def evidence(self, groups: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """For the last column, signed as fitted, on the held-out half.
+
+        The sums over these groups of what the earlier columns leave of the neuron, and of the column; then the product
+        of those two, and the column's square, each summed over prompts.
+        """
+        theta, sums = self.coefficients(), [each.sums[1][:, groups][each.which] for each in self.columns]
+        left = self.moments.sums[1][:, groups][self.neurons].double()
+        for coefficient, earlier in zip(theta.T, sums[:-1], strict=False):
+            left -= coefficient[:, None] * earlier
+        score, sign = (
+            self.totals[1, :, -1] - (theta * self.gram[1, :, -1])[:, :-1].sum(1),
+            theta[:, -1].sign(),
+        )
+        return left, sign[:, None] * sums[-1], sign * score, self.gram[1, :, -1, -1]
 
     def written_residual(self) -> Tensor:
         """[H, N, W]: the neuron's sums by written tokens, less the part that its rules account for."""

@@ -17,7 +17,8 @@ from typing import NamedTuple
 import numpy as np
 
 from neuroncat.catalog.heuristics import Heuristic, Range, Term
-from neuroncat.catalog.heuristics.families import FAMILIES, PLAIN_VARIABLES, Family
+from neuroncat.catalog.heuristics.families import FAMILIES, Family
+from neuroncat.catalog.heuristics.vocabulary import PLAIN_VARIABLES, wave_cycles
 from neuroncat.catalog.tasks.task import Problems
 from neuroncat.ingest.labels.groups import Grouping
 
@@ -58,20 +59,34 @@ class Candidate(NamedTuple):
 class Rulebook:
     """The first `coarse` groupings are summed for every neuron; the rest only from stored grids."""
 
-    def __init__(self, problems: Problems, families: Sequence[Family] = FAMILIES) -> None:
-        self.problems = problems
+    def __init__(
+        self, problems: Problems, families: Sequence[Family] = FAMILIES, added: Sequence[Family] = ()
+    ) -> None:
+        """The `added` families bring only the rules that the others lack."""
+        self.problems, sampled = problems, _sampled_variables(problems)
         by_value = {variable: Grouping.by(problems[variable]) for variable in PLAIN_VARIABLES}
-        self._by_value = [variable for variable, grouping in by_value.items() if len(grouping) <= MOST_VALUES]
+        self._by_value = [
+            variable
+            for variable, grouping in by_value.items()
+            if len(grouping) <= MOST_VALUES or variable in sampled
+        ]
         self.groupings = [by_value[variable] for variable in self._by_value]
+        self.sampled = [self._by_value.index(variable) for variable in sampled]
         self.wave_groupings = {
             (variable, modulus): self._wave_grouping(variable, modulus)
             for variable in PLAIN_VARIABLES
-            for modulus in sorted(PERIOD_MODULI, reverse=True)
+            for modulus in sorted(
+                {*PERIOD_MODULI, *wave_cycles(problems.task, problems[variable])}, reverse=True
+            )
         }
         shape_numbers = count()
         candidates = list(self._candidates([family for family in families if not family.fine], shape_numbers))
         self.coarse = len(self.groupings)
         candidates += self._candidates([family for family in families if family.fine], shape_numbers)
+        known = {candidate.split for candidate in candidates}
+        candidates += (
+            each for each in self._candidates(list(added), shape_numbers) if each.split not in known
+        )
         self.rules, self.blocks = _in_blocks(self._distinct(candidates))
         self.complexity = np.array([rule.heuristic.complexity for rule in self.rules], dtype=np.float32)
 
@@ -102,7 +117,7 @@ class Rulebook:
         """The families' rules that hold on some prompts and not on all. It adds the groupings that they need."""
         by_shape: dict[tuple[Family, Hashable], list[Heuristic]] = defaultdict(list)
         for family in families:
-            for heuristic in map(Heuristic.of, family.rules(self.problems)):
+            for heuristic in family.on(self.problems):
                 by_shape[family, tuple(term.shape for term in heuristic.terms)].append(heuristic)
         needed = {key: self._needed(heuristics) for key, heuristics in by_shape.items()}
         finest_first = sorted(
@@ -160,6 +175,14 @@ class Rulebook:
         return np.array([reduce(np.logical_and, map(holds, heuristic.terms)) for heuristic in heuristics])
 
 
+def _sampled_variables(problems: Problems) -> list[str]:
+    """Those that take a few sampled values. A result that is always one of the operands does too."""
+    task = problems.task
+    sampled = [name for name, axis in (("a", task.a), ("b", task.b)) if axis.sampled]
+    copies = len(sampled) == 2 and ((problems.result == problems.a) | (problems.result == problems.b)).all()
+    return sampled + ["result"] * bool(copies)
+
+
 def _split_hashes(masks: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """Give each prompt a random 64-bit number. A mask's hash is the sum on its side or on the other, whichever is less."""
     of_prompts = np.random.default_rng(0).integers(0, 2**64, len(codes), dtype=np.uint64)
@@ -169,8 +192,9 @@ def _split_hashes(masks: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return np.minimum(inside, of_groups.sum() - inside)
 
 
-def _wordiness(candidate: Candidate) -> tuple[int, int, int, int]:
-    """Least for the wording to keep: the side with fewer prompts, then fewer terms, narrower ranges, shorter SQL.
+def _wordiness(candidate: Candidate) -> tuple[bool, int, int, int, int]:
+    """Least for the wording to keep: the task's own, then the side with fewer prompts, fewer terms, narrower ranges
+    and shorter SQL.
 
     One term can narrow another, as the smaller operand does the larger, and then a wider range names values
     that no prompt of the rule has.
@@ -178,7 +202,8 @@ def _wordiness(candidate: Candidate) -> tuple[int, int, int, int]:
     heuristic = candidate.rule.heuristic
     ranges = [term for term in heuristic.terms if isinstance(term, Range) and len(heuristic.terms) > 1]
     width = sum(term.hi - term.lo for term in ranges if term.lo is not None and term.hi is not None)
-    return candidate.rule.prompts, len(heuristic.terms), width, len(heuristic.sql)
+    generic = not all(term.in_task_vocabulary for term in heuristic.terms)
+    return generic, candidate.rule.prompts, len(heuristic.terms), width, len(heuristic.sql)
 
 
 def _in_blocks(candidates: Iterator[Candidate]) -> tuple[list[Rule], list[Block]]:

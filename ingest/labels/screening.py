@@ -5,7 +5,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from neuroncat.catalog.heuristics import number_columns
+from neuroncat.catalog.heuristics.conditions import number_columns
 from neuroncat.catalog.heuristics.labels import MOSTLY_WRITTEN
 from neuroncat.ingest.labels.echoes import Echoes, Written
 from neuroncat.ingest.labels.rules import Block, Rulebook

@@ -14,24 +14,27 @@ import torch
 from torch import Tensor
 
 from neuroncat.catalog.heuristics import Heuristic
-from neuroncat.catalog.heuristics.families import PLAIN_VARIABLES
-from neuroncat.catalog.heuristics.labels import active_inside
 from neuroncat.ingest.arrow import table
 from neuroncat.ingest.interventions.swings import LabelList
 from neuroncat.ingest.labels import control
 from neuroncat.ingest.labels.echoes import Written
-from neuroncat.ingest.labels.fitting import FittedLabels, Fitter, place_groups
-from neuroncat.ingest.labels.groups import Groups, Sums, neurons_at_once
-from neuroncat.ingest.labels.periods import Waves
+from neuroncat.ingest.labels.fitting import FLOAT32_NOISE, FittedLabels, Fitter, place_groups, resolution_of
+from neuroncat.ingest.labels.groups import Groups, Sums
+from neuroncat.ingest.labels.periods import waves_of
 from neuroncat.ingest.labels.regression import Moments
 from neuroncat.ingest.labels.rules import Rulebook
 from neuroncat.ingest.progress import Advance
 from neuroncat.ingest.prompts.tokens import Prompts
+from neuroncat.ingest.run.label_columns import (
+    direct_scores,
+    label_columns,
+    primary_columns,
+    swapped_labels,
+    weight_sums,
+)
 from neuroncat.ingest.run.outputs import OutputWeights
 from neuroncat.ingest.run.sweep import PlaceRecord
 from neuroncat.ingest.run.top_neurons import overlap
-
-FLOAT32_NOISE = 1e-5  # how far rounding alone moves a constant activation, relative to its size
 
 
 def groups_at(
@@ -51,7 +54,7 @@ class PlaceLabeller:
     seed: int
 
     def __post_init__(self) -> None:
-        self.resolution = max(FLOAT32_NOISE, torch.finfo(self.record.grids.dtype).eps / 2)
+        self.resolution = resolution_of(self.record.grids.dtype)
         groups = groups_at(self.book, self.prompts, self.held_out, self.place, True, self.top.device)
         self.fine = Fitter(self.book, Written(groups), fine=True)
         self.is_top = self.top[self.record.kept]
@@ -90,13 +93,12 @@ class PlaceLabeller:
         self, by_neuron: dict[str, Any], by_label: dict[str, np.ndarray], outputs: OutputWeights
     ) -> Iterator[tuple[str, pa.Table]]:
         """The two dicts hold the columns of `stored_neurons` and `stored_labels` that labelling does not make."""
-        labels, statistics, finer, sums = self.labels, self.statistics, self.top_labels, self.top_sums
+        labels, statistics, finer, groups = self.labels, self.statistics, self.top_labels, self.fine.groups
         top = self.top.flatten().nonzero()[:, 0]
-        # A weight belongs to the token being predicted, so it cannot echo the ones before.
-        weights, plain = self._weight_sums(outputs), Written(self.fine.groups, ignored=True)
+        weights = weight_sums(groups, outputs, self.top, self.prompts.answer(self.record.having, self.place))
         extra = torch.full((2, *labels.rule.shape), torch.nan, device=top.device)
-        extra[0, top] = overlap(self.book, self.fine.groups, self.grids, finer.rule, finer.polarity)
-        extra[1, top] = self._direct_scores(finer, Moments(plain, weights, FLOAT32_NOISE))
+        extra[0, top] = overlap(self.book, groups, self.grids, finer.rule, finer.polarity)
+        extra[1, top] = direct_scores(self.book, groups, finer, weights)
 
         every = self._addresses(torch.arange(self.top.numel(), device=top.device))
         yield (
@@ -110,45 +112,27 @@ class PlaceLabeller:
                 has_grid=self.top,
             ),
         )
-        at = (labels.rule >= 0).nonzero(as_tuple=True)
-        neuron, turn = at
-        mean = statistics["fitting_mean"]
-        baseline = mean - (labels.coefficient * labels.share).nansum(1)
+        neuron, columns = label_columns(labels, statistics["fitting_mean"], *extra)
         yield (
             "stored_labels",
             table(
                 **self._addresses(neuron),
                 **by_label,
-                heuristic=labels.rule[at],
-                polarity=labels.polarity[at],
-                explained=labels.alone[at],
-                turn=turn + 1,
-                added=labels.added[at],
-                beyond_forced_token=(labels.alone * ~labels.is_echo)[at],
-                is_echo=labels.is_echo[at],
-                active_inside=active_inside(mean[neuron], labels.coefficient[at], labels.share[at]),
-                baseline=baseline[neuron],
-                coefficient=labels.coefficient[at],
-                overlap=extra[0][at],
-                direct_score=extra[1][at],
+                **columns,
                 effect=by_neuron["effect"].flatten()[neuron],
                 rank=by_neuron["rank"].flatten()[neuron],
                 is_top=self.top.flatten()[neuron],
             ),
         )
         if self.chance is not None:
-            on_result = Fitter(self.book, plain, True, variable="result")
-            swapped = Fitter(self.book, Written(self.fine.groups.swapped()), fine=True)
-            on_result.chance = swapped.chance = self.chance
-            yield (
-                "neuron_writes",
-                self._primaries(top, on_result.fit(weights, FLOAT32_NOISE, primary_only=True)),
-            )
-            flipped = Sums(sums.groups.flip(0), sums.squares.flip(0), sums.centre)
-            yield (
-                "swapped_labels",
-                self._primaries(top, swapped.fit(flipped, self.resolution, primary_only=True)),
-            )
+            on_result = Fitter(self.book, Written(groups, ignored=True), True, variable="result")
+            on_result.chance = self.chance
+            for name, found in (
+                ("neuron_writes", on_result.fit(weights, FLOAT32_NOISE, primary_only=True)),
+                ("swapped_labels", swapped_labels(self.book, self.fine, self.top_sums, self.resolution)),
+            ):
+                neuron, columns = primary_columns(found)
+                yield name, table(**self._addresses(top[neuron]), **columns)
 
     def _control_neurons(self) -> Tensor:
         """The neurons drawn at random, which are often sparse, and as many top ones."""
@@ -159,9 +143,7 @@ class PlaceLabeller:
         groups, problems = self.record.groups, self.prompts.problems.take(self.record.having)
         fitter = Fitter(self.book, Written(groups), fine=False)
         fitter.chance = self.fine.chance
-        waves = {
-            variable: Waves(self.book, groups, variable, problems[variable]) for variable in PLAIN_VARIABLES
-        }
+        waves = waves_of(self.book, groups, problems)
         labels, statistics = [], []
         together = 1 if groups.device.type == "cpu" else 2  # layers; a GPU is idle on less
         for first in range(0, len(self.record.sums), together):
@@ -176,8 +158,8 @@ class PlaceLabeller:
                 "fitting_mean": moments.fitting_mean,
                 "forced_token_explained": moments.written_share,
             }
-            for variable in PLAIN_VARIABLES:
-                wave = waves[variable].strongest(moments)
+            for variable, each in waves.items():
+                wave = each.strongest(moments)
                 own |= {
                     f"{name}_{variable}": x
                     for name, x in zip(("period", "phase", "periodic"), wave, strict=True)
@@ -187,31 +169,6 @@ class PlaceLabeller:
         return FittedLabels.cat(labels), {
             name: torch.cat([own[name] for own in statistics]).float() for name in statistics[0]
         }
-
-    def _weight_sums(self, outputs: OutputWeights) -> Sums:
-        """Each top neuron's weight on each prompt's answer, summed as if it were an activation."""
-        weights, rows = outputs.on_answers(self.top, self.prompts.answer(self.record.having, self.place))
-        pieces = weights.split(neurons_at_once(len(rows), rows.device), dim=1)
-        return Sums.cat([self.fine.groups.sums(some.contiguous()[rows]) for some in pieces])
-
-    def _direct_scores(self, labels: FittedLabels, weights: Moments) -> Tensor:
-        """On the fitting half, the correlation of each label's swing with the weight on the answer."""
-        groups = self.fine.groups
-        covariance = torch.empty_like(labels.share)
-        for turn, rules in enumerate(labels.rule.T):
-            rows = torch.as_tensor(self.book.rows(rules.cpu().numpy())[0], device=groups.device)
-            covariance[:, turn] = (rows * weights.sums[0, :, : rows.shape[1]]).sum(1) / groups.prompts[0]
-        scores = labels.polarity * covariance / (labels.share * (1 - labels.share)).sqrt()
-        return torch.where(weights.varies[:, None], scores, torch.nan)
-
-    def _primaries(self, neurons: Tensor, labels: FittedLabels) -> pa.Table:
-        has = labels.rule[:, 0] >= 0
-        return table(
-            **self._addresses(neurons[has]),
-            heuristic=labels.rule[has, 0],
-            polarity=labels.polarity[has, 0],
-            explained=labels.alone[has, 0],
-        )
 
     def _addresses(self, flat: Tensor) -> dict[str, Tensor | int]:
         width = self.top.shape[1]

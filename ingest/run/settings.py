@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed, option
-from neuroncat.catalog.heuristics import Heuristic
 from neuroncat.catalog.heuristics.families import FAMILIES
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import METHOD, Run, identity_of
@@ -88,9 +87,7 @@ class Job:
     def families(self) -> str:
         """A hash of the rules that labels are chosen from, with any family that the user has added."""
         problems = self.problems()
-        return identity_of(
-            {family.name: [Heuristic.of(rule).sql for rule in family.rules(problems)] for family in FAMILIES}
-        )
+        return identity_of({family.name: [rule.sql for rule in family.on(problems)] for family in FAMILIES})
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """A run's measurements as the catalog's tables."""
 
-from dataclasses import asdict
-
 import numpy as np
 import pyarrow as pa
 import torch
@@ -19,7 +17,18 @@ from neuroncat.ingest.run.ranking import Attribution
 from neuroncat.ingest.run.sweep import Sweep
 from neuroncat.ingest.run.top_neurons import Encoded, neighbours
 
-TERM_COLUMNS = ("heuristic", "term", "variable", "lo", "hi", "modulus", "residues", "pattern", "among")
+TERM_COLUMNS = (
+    "heuristic",
+    "term",
+    "variable",
+    "lo",
+    "hi",
+    "modulus",
+    "residues",
+    "frequency",
+    "pattern",
+    "among",
+)
 
 
 def prompt_table(answers: Answers, correct: np.ndarray, held_out: np.ndarray) -> pa.Table:
@@ -164,7 +173,7 @@ def name_heuristics(book: Rulebook, tables: dict[str, pa.Table]) -> dict[str, pa
         for name, column in indices.items()
     }
     terms = [
-        {"heuristic": rule.heuristic.sql, "term": at, **asdict(term)}
+        {"heuristic": rule.heuristic.sql, "term": at, **term.row}
         for rule in rules
         for at, term in enumerate(rule.heuristic.terms)
     ]
@@ -172,7 +181,7 @@ def name_heuristics(book: Rulebook, tables: dict[str, pa.Table]) -> dict[str, pa
         heuristic=texts,
         family=[rule.family for rule in rules],
         variable=[rule.heuristic.variable for rule in rules],
-        description=[rule.heuristic.english for rule in rules],
+        description=[rule.heuristic.describe(book.problems.task) for rule in rules],
         prompts=[rule.prompts for rule in rules],
     )
     stored_terms = table(**{column: [term.get(column) for term in terms] for column in TERM_COLUMNS})

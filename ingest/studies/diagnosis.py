@@ -20,6 +20,7 @@ from neuroncat.catalog.heuristics.labels import Label
 from neuroncat.catalog.misfires import Suspect
 from neuroncat.catalog.store.rows import Row
 from neuroncat.catalog.studies.error_steps import BROKEN, ERROR_RATE, LOST, REPAIRED, SHARE
+from neuroncat.catalog.tasks.task import Task
 from neuroncat.ingest.interventions.edits import Treatment, neuron_edits
 from neuroncat.ingest.labels import control
 from neuroncat.ingest.labels.echoes import Written
@@ -105,7 +106,10 @@ class Diagnosis:
 
     def describe(self, rules: list[Label], inside: np.ndarray) -> Iterator[Row]:
         """For each rule and for all together: how many errors it holds, and how often the model errs there."""
-        described = [(rule.active_when, _english(rule), rule.active(self.problems)) for rule in rules]
+        described = [
+            (rule.active_when, _english(rule, self.problems.task), rule.active(self.problems))
+            for rule in rules
+        ]
         if len(rules) > 1:
             described.append((" OR ".join(f"({rule.active_when})" for rule in rules), "any of these", inside))
         wrong = self.wrong[self.held_out]
@@ -175,5 +179,5 @@ class Diagnosis:
         return self.order[among[self.order]][:most]
 
 
-def _english(rule: Label) -> str:
-    return rule.rule.english if rule.active_inside else f"all but where {rule.rule.english}"
+def _english(rule: Label, task: Task) -> str:
+    return "all but where " * (not rule.active_inside) + rule.rule.describe(task)
