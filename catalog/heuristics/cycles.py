@@ -199,6 +199,8 @@ class Wave(Cyclic):
     @cached_property
     def sql(self) -> str:
         dividend = self._bracketed if self._window == (0, 0) else self._dividend
+        if "//" in dividend and not dividend.startswith("("):
+            dividend = f"({dividend})"
         turned = f"({self.frequency} * {dividend})" if self.frequency > 1 else dividend
         return self._between(f"{turned} % {self.modulus}", *self._window)
 

@@ -73,7 +73,9 @@ class PlaceContributions:
         if len(best) and np.ptp(self.prompts.answer(self.prompts.having(self.place), self.place)):
             names = ("measured", "low", "high", "control", "control_low", "control_high")
             figures = dict(zip(names, self._measure(best, leader), strict=True))
-            found["stored_measurements"] = table(place=self.place, heuristic=texts[best], **figures)
+            rows = table(place=self.place, heuristic=texts[best], **figures)
+            # A narrow rule may hold on none of the measuring prompts.
+            found["stored_measurements"] = rows.filter(~np.isnan(figures["measured"]))
         return found
 
     @cached_property

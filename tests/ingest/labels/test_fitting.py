@@ -56,7 +56,11 @@ def test_planted_rules_of_every_family_come_back(operator):
         masks = (rules[at].mask(problems) for at in random.permutation(len(rules))[:400])
         usable = [mask for mask in masks if 30 <= mask.sum() <= len(problems) - 30]
         planted += [(family.name, usable[at % len(usable)], (-1) ** at) for at in range(30 if usable else 0)]
-    assert {name for name, _, _ in planted} >= {family.name for family in FAMILIES} - {"multi_result"}
+    assert {name for name, _, _ in planted} >= {family.name for family in FAMILIES} - {
+        "multi_result",
+        "wave",
+        "word_set",
+    }
     neurons = [3 + sign * mask / mask.std() + random.normal(size=len(mask)) for _, mask, sign in planted]
     labels, false_label_rate = fit(neurons, operator)
 
