@@ -1,6 +1,5 @@
 """Every figure of the app, as a Plotly figure for a notebook or a paper. `plots.data_of` gives its data.
 
-from neuroncat.catalog.tasks.task import Task
 from neuroncat.catalog.portrait import portrait
 figures.activation(portrait(Catalog(), layer=31, neuron=12)).show()
 """
@@ -14,6 +13,7 @@ from neuroncat.app import plots
 from neuroncat.app.plots import BLUE, DOWN, GREY, ORANGE, PALETTE, RED, SKY, UP
 from neuroncat.catalog import bags, misfires, survey
 from neuroncat.catalog.breakdown import Breakdown
+from neuroncat.catalog.folds import Fold, folded
 from neuroncat.catalog.portrait import Portrait
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.reader import Catalog, RunName
@@ -21,13 +21,13 @@ from neuroncat.catalog.store.rows import Rows, printable
 from neuroncat.catalog.tasks.task import Problems, Task
 
 
-def accuracy(catalog: Catalog, run: RunName = None, mark: Problems | None = None) -> go.Figure:
-    """Where the model is right, with an arrow at one prompt."""
-    run = catalog.run(run)
-    drawn = _yes_or_no(
-        survey.accuracy_grid(catalog, run), catalog.task(run), "correct", {"wrong": RED, "right": "#cfe3f2"}
-    )
-    if mark:
+def accuracy(
+    catalog: Catalog, run: RunName = None, mark: Problems | None = None, fold: Fold | None = None
+) -> go.Figure:
+    """Where the model is right, with an arrow at one prompt. Any grid can be folded: see `catalog.folds`."""
+    grid, task = survey.accuracy_grid(catalog, run), catalog.task(run)
+    drawn = _yes_or_no(grid, task, "correct", {"wrong": RED, "right": "#cfe3f2"}, fold)
+    if mark and not fold:
         arrow = {"ax": -18, "ay": -18, "arrowhead": 2, "arrowwidth": 2, "arrowcolor": "#111111"}
         # On an axis of names, Plotly takes a number for a position.
         y, x = (
@@ -38,11 +38,11 @@ def accuracy(catalog: Catalog, run: RunName = None, mark: Problems | None = None
     return drawn
 
 
-def errors(catalog: Catalog, place: int = 0, run: RunName = None) -> go.Figure:
+def errors(catalog: Catalog, place: int = 0, run: RunName = None, fold: Fold | None = None) -> go.Figure:
     """Where the token at one place is wrong, given the right tokens before it."""
     run = catalog.run(run)
     grid = Grid.of(catalog.problems(run, place)[0], misfires.wrong_tokens(catalog, run, place))
-    return _yes_or_no(grid, catalog.task(run), "wrong token", {"right": "#cfe3f2", "wrong": RED})
+    return _yes_or_no(grid, catalog.task(run), "wrong token", {"right": "#cfe3f2", "wrong": RED}, fold)
 
 
 def families(catalog: Catalog, place: int = 0, run: RunName = None) -> go.Figure:
@@ -61,14 +61,14 @@ def families(catalog: Catalog, place: int = 0, run: RunName = None) -> go.Figure
     return plots.bars(layers, series, ("layer", "top neurons"), colours, **layout)
 
 
-def activation(of: Portrait, centred: bool = False) -> go.Figure:
+def activation(of: Portrait, centred: bool = False, fold: Fold | None = None) -> go.Figure:
     """A neuron's stored grid; if `centred`, less its mean."""
-    return _neuron_grid(of, of.measured, centred)
+    return _neuron_grid(of, of.measured, centred, fold)
 
 
-def predicted(of: Portrait, centred: bool = False) -> go.Figure:
+def predicted(of: Portrait, centred: bool = False, fold: Fold | None = None) -> go.Figure:
     """The grid that a neuron's labels predict, on the colour scale of its stored grid."""
-    return _neuron_grid(of, of.predicted, centred)
+    return _neuron_grid(of, of.predicted, centred, fold)
 
 
 def means(of: Portrait, variable: str, modulus: int | None = None) -> go.Figure:
@@ -101,8 +101,8 @@ def answer_weights(tokens: list[str], weights: np.ndarray) -> go.Figure:
     )
 
 
-def heuristic(reach: survey.Reach) -> go.Figure:
-    return _yes_or_no(reach.grid, reach.prompts.task, "holds", {"no": "#f7f7f7", "yes": BLUE})
+def heuristic(reach: survey.Reach, fold: Fold | None = None) -> go.Figure:
+    return _yes_or_no(reach.grid, reach.prompts.task, "holds", {"no": "#f7f7f7", "yes": BLUE}, fold)
 
 
 def waterfall(grouped: Breakdown) -> go.Figure:
@@ -149,10 +149,10 @@ def heads(values: np.ndarray, measure: str) -> go.Figure:
     return drawn.update_xaxes(dtick=1 + len(head) // 9).update_yaxes(dtick=1 + len(layer) // 9)
 
 
-def coverage(catalog: Catalog, bag: bags.Bag) -> go.Figure:
+def coverage(catalog: Catalog, bag: bags.Bag, fold: Fold | None = None) -> go.Figure:
     """How many of a bag's labels are active on each prompt."""
     return plots.operand_grid(
-        bags.coverage(catalog, bag), catalog.task(bag.run), "active labels", signed=False
+        folded(bags.coverage(catalog, bag), fold), catalog.task(bag.run), "active labels", signed=False
     )
 
 
@@ -180,16 +180,22 @@ def ablation(results: Rows) -> go.Figure:
     return plots.figure(traces, "prompts", "accuracy", 320, yaxis={"range": [0, 1.02], "tickformat": ".0%"})
 
 
-def _neuron_grid(of: Portrait, grid: Grid, centred: bool) -> go.Figure:
+def _neuron_grid(of: Portrait, grid: Grid, centred: bool, fold: Fold | None) -> go.Figure:
+    grid = folded(grid, fold)
     centre = np.float32(of.facts["mean_activation"] if centred else 0)
-    limit = plots.extent(*(each.values - centre for each in (of.grid, of.predicted) if each))
+    limit = plots.extent(*(folded(each, fold).values - centre for each in (of.grid, of.predicted) if each))
     name = "activation − mean" if centred else "activation"
     shifted = replace(grid, values=grid.values - centre)
     return plots.operand_grid(shifted, of.task, name, limit=limit, height=440)
 
 
-def _yes_or_no(grid: Grid, task: Task, name: str, colours: dict[str, str]) -> go.Figure:
+def _yes_or_no(grid: Grid, task: Task, name: str, colours: dict[str, str], fold: Fold | None) -> go.Figure:
     no, yes = colours.values()
+    if fold:
+        shades = [(0, no), (1, yes)]
+        return plots.operand_grid(
+            folded(grid, fold), task, f"{name} (share)", signed=False, limit=1, colorscale=shades
+        )
     scale = [(0, no), (0.5, no), (0.5, yes), (1, yes)]
     drawn = plots.operand_grid(grid, task, name, signed=False, limit=1, colorscale=scale)
     return drawn.update_traces(

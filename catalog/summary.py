@@ -77,9 +77,10 @@ def important_neurons(catalog: Catalog, run: RunName = None, per_place: int = 6)
 def summary(catalog: Catalog, run: RunName = None) -> str:
     with catalog.session():
         run = catalog.run(run)
+        own = "the task's own" if run.template_chosen else "your own"
         lines = [
             printable(f"Run {run.run}: {run.model}, {catalog.task(run)}"),
-            f"Template: {run.template_name or 'your own'}, {run.template!r}",
+            f"Template: {run.template_name or own}, {run.template!r}",
             f"Accuracy: {run.accuracy:.1%} of {run.prompts:,} prompts",
             *warnings(catalog, run),
             "",

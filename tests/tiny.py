@@ -25,13 +25,17 @@ SHAPES = {
 }
 
 
-def tokenizer(whole_numbers=False):
-    """A token for each character; or, with `whole_numbers`, one for each number with its leading space."""
+def tokenizer(whole_numbers=False, merged=()):
+    """A token for each character; or, with `whole_numbers`, one for each number with its leading space.
+
+    Each of `merged` is one token too.
+    """
     pieces = ["<s>", "<unk>", *string.digits, *string.ascii_letters, *" \n+-*/=?:.,<>|{}"]
     pattern = r"[\s\S]"
     if whole_numbers:
         pieces += [f"{space}{number}" for space in ("", " ") for number in range(400)]
         pattern = r" ?\d+|[\s\S]"
+    pieces, pattern = [*pieces, *merged], "|".join([*merged, pattern])
     vocabulary = {piece: index for index, piece in enumerate(dict.fromkeys(pieces))}
     backend = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")

@@ -67,7 +67,10 @@ def ablate(
 def steer(
     name: BagName,
     to: Annotated[str, Option(help="The chosen value, or several: 3, or 0,1,2.")],
-    variable: Annotated[str, Option(help="A SQL expression of a, b and result.")] = "result % 10",
+    variable: Annotated[
+        str | None,
+        Option(help="A SQL expression of a, b and result.", show_default="result % 10; for words, result"),
+    ] = None,
     mode: Annotated[
         Literal["clamp", "shift"],
         Option(help="Set the neurons to their mean under the value, or add the gap to it."),
@@ -141,7 +144,7 @@ def replay(
 
 @commands.command()
 def explain(
-    prompt: Annotated[str, Argument(help="Such as '36 + 59'.")],
+    prompt: Annotated[str, Argument(help="Such as '36 + 59', or any task's two values: 'Monday, 3'.")],
     live: Annotated[bool, Option("--live", help="Run the model, to cover every neuron and head.")] = False,
     count: Annotated[int, Option(help="Neurons to show that raised a token, and that lowered it.")] = 5,
     run: RunOption = None,

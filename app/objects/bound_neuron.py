@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.folds import Fold
 from neuroncat.catalog.portrait import Portrait, portrait
 from neuroncat.catalog.similar import similar
 from neuroncat.catalog.store.grids import Grid
@@ -57,11 +58,14 @@ class BoundNeuron:
         """The top neurons of this place whose grids correlate best with its own, in either polarity."""
         return similar(self.catalog, self.layer, self.neuron, self.place, self.run)
 
-    def plot(self, *, predicted: bool = False, centred: bool = False) -> "Figure":
-        """Its grid, or the `predicted` one on the same colour scale. `centred` subtracts its mean."""
+    def plot(self, *, predicted: bool = False, centred: bool = False, fold: Fold | None = None) -> "Figure":
+        """Its grid, or the `predicted` one on the same colour scale. `centred` subtracts its mean.
+
+        `fold` averages a sampled grid by "last digit", "last two digits" or "size".
+        """
         from neuroncat.app import figures
 
-        return (figures.predicted if predicted else figures.activation)(self._portrait(), centred)
+        return (figures.predicted if predicted else figures.activation)(self._portrait(), centred, fold)
 
     def __repr__(self) -> str:
         return self._headline(self.labels)

@@ -14,11 +14,13 @@ from neuroncat.app.objects.loaded_model import LoadedModel
 from neuroncat.catalog import compose, summary, usage
 from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.explain import explain
+from neuroncat.catalog.folds import Fold
 from neuroncat.catalog.importing import read_bag
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows, html_block
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.studies.results import Result, list_studies
+from neuroncat.catalog.tasks.task import Task
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -29,6 +31,11 @@ class BoundRun(Run):
     """One model on one task. Its fields are the columns of `runs`."""
 
     catalog: Catalog = field(kw_only=True)
+
+    @property
+    def task(self) -> Task:
+        """Its values and results, as the catalog holds them."""
+        return self.catalog.task(self)
 
     def neuron(self, layer: int, neuron: int, place: int = 0) -> BoundNeuron:
         """A neuron where it predicts one token of the answer. Place 0 is the last token."""
@@ -104,11 +111,11 @@ class BoundRun(Run):
         stored = (row["experiment"] for row in list_studies(self.catalog) if row["run"] == name)
         return [recast(Result.load(self.catalog, experiment), StudyReport) for experiment in stored]
 
-    def plot(self) -> "Figure":
+    def plot(self, *, fold: Fold | None = None) -> "Figure":
         """Where on the grid the model is right."""
         from neuroncat.app import figures
 
-        return figures.accuracy(self.catalog, self)
+        return figures.accuracy(self.catalog, self, fold=fold)
 
     def load(
         self, model: Any = None, tokenizer: Any = None, *, device: str | None = None, quiet: bool = False

@@ -68,7 +68,7 @@ class LoadedModel:
         self,
         bag: str | Bag,
         to: int | Sequence[int],
-        variable: str = "result % 10",
+        variable: str | None = None,
         *,
         mode: Literal["clamp", "shift"] = "clamp",
         scale: float = 1.0,

@@ -86,14 +86,14 @@ def _carriers(view: View, place: int, name: str) -> None:
 def _carrier(view: View, carrier: Carrier) -> Markup:
     row, place = carrier.row, carrier.row["place"]
     address = view.link("heuristics", place=place, heuristic=row["heuristic"])
-    prompts = link(address, cards.picture(carrier.prompts, "The rule's prompts"), kind="card")
-    neuron = cards.picture(None, "")
+    prompts = link(address, cards.picture(view, carrier.prompts, "The rule's prompts"), kind="card")
+    neuron = cards.picture(view, None, "")
     if carrier.neuron:
         name, opened = (
             cards.neuron_name(*carrier.neuron[1:]),
             view.neuron_link(*carrier.neuron[1:], place=place),
         )
-        neuron = link(opened, cards.picture(carrier.grid, f"The grid of {name}"), kind="card")
+        neuron = link(opened, cards.picture(view, carrier.grid, f"The grid of {name}"), kind="card")
     figures = [f"contribution {number(row['contribution'], 'z.2f')}, over {row['labels']:,} labels"]
     if row["measured"] is not None:
         figures.append(cards.measurement(row))

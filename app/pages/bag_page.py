@@ -46,7 +46,7 @@ def show(view: View) -> None:
         left, right = st.columns([3, 2], gap="large")
         with right:
             parts.chart(
-                figures.coverage(view.catalog, bag),
+                figures.coverage(view.catalog, bag, view.fold),
                 "Coverage of the prompts",
                 cell_link=cards.cell_link(view),
             )

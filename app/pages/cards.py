@@ -9,6 +9,7 @@ from markupsafe import Markup
 from neuroncat.app.pages.parts import link, number, percent, tag
 from neuroncat.app.pages.view import View
 from neuroncat.catalog.browse import grids_of, neurons_in
+from neuroncat.catalog.folds import folded
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.rows import Row
 from neuroncat.catalog.tasks.task import Problems
@@ -40,8 +41,10 @@ def prompt_links(view: View, problems: Problems) -> list[Markup]:
     ]
 
 
-def cell_link(view: View) -> str:
-    """For `parts.chart`: where a click on an operand grid leads."""
+def cell_link(view: View) -> str | None:
+    """For `parts.chart`: where a click on an operand grid leads. A folded cell is many prompts."""
+    if view.fold:
+        return None
     return view.link("prompt") + "&prompt=" + quote(prompt_words(view, "{y}", "{x}"), safe="{}")
 
 
@@ -63,9 +66,9 @@ def measurement(row: Row) -> str:
     return f"measured {measured} ({low} to {high}); random neurons {control}{doubt}"
 
 
-def picture(grid: Grid | None, alt: str) -> Markup:
+def picture(view: View, grid: Grid | None, alt: str) -> Markup:
     if grid:
-        return tag("img", src=grid.thumbnail(), alt=alt, kind="picture")
+        return tag("img", src=folded(grid, view.fold).thumbnail(), alt=alt, kind="picture")
     return tag("span", tag("span", "No stored grid", kind="quiet"), kind="picture")
 
 
@@ -79,7 +82,7 @@ def gallery(
     for neuron, row in zip(neurons, rows, strict=True):
         place, layer, index = neuron
         name = neuron_name(layer, index) + ("" if place == view.place else f", place {place}")
-        drawn = picture(grids.get(neuron), f"The grid of {name}")
+        drawn = picture(view, grids.get(neuron), f"The grid of {name}")
         words = tag("b", name), tag("span", label_words(row)), tag("span", footer(row), kind="quiet")
         cards.append(link(view.neuron_link(layer, index, place=place), drawn, *words, kind="card"))
     st.html(tag("div", *cards, kind="gallery"))

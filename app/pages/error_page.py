@@ -31,7 +31,9 @@ def show(view: View) -> None:
         left, right = st.columns([2, 3], gap="large")
         with left:
             parts.chart(
-                figures.errors(catalog, place, run), "Where it is wrong", cell_link=cards.cell_link(view)
+                figures.errors(catalog, place, run, view.fold),
+                "Where it is wrong",
+                cell_link=cards.cell_link(view),
             )
         with right:
             wrong = misfires.wrong_tokens(catalog, run, place)

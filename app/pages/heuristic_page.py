@@ -73,7 +73,7 @@ def _rule(view: View, heuristic: str, echoes: bool) -> None:
     parts.section(f"When {reach.rule.describe(reach.prompts.task)}")
     left, right = st.columns([2, 3], gap="large")
     with left:
-        parts.chart(figures.heuristic(reach), "Its prompts", cell_link=cards.cell_link(view))
+        parts.chart(figures.heuristic(reach, view.fold), "Its prompts", cell_link=cards.cell_link(view))
     with right:
         parts.facts(
             {

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from shlex import quote
+from typing import get_args
 
 import streamlit as st
 
@@ -22,8 +23,9 @@ from neuroncat.app.pages import (
     study_page,
 )
 from neuroncat.app.pages.terms import TERMS, control_name
-from neuroncat.app.pages.view import View, remembered
+from neuroncat.app.pages.view import View, choice, remembered
 from neuroncat.catalog.errors import NeuroncatError, naming_options
+from neuroncat.catalog.folds import Fold
 from neuroncat.catalog.store.paths import DEFAULT_PATH, stamp
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
@@ -66,7 +68,7 @@ def main(path: str, read_only: bool) -> None:
         browser(key="browser", data=st.session_state.get("destination"))
     with st.sidebar.container(gap="xxsmall"):
         st.html(parts.tag("div", "neuroncat", kind="brand"))
-        kept = {name: st.query_params[name] for name in ("run", "place") if name in st.query_params}
+        kept = {name: st.query_params[name] for name in ("run", "place", "fold") if name in st.query_params}
         for page in pages:
             st.page_link(page, query_params=kept)
     current.run()
@@ -80,7 +82,8 @@ def frame(show: Callable[[View], None], catalog: Catalog, read_only: bool) -> No
             runs = runs_of(catalog)
             watch(catalog, stamp(catalog.path), runs)
         if runs:
-            show(View(catalog, *choose(catalog, runs), read_only))
+            run, place = choose(catalog, runs)
+            show(View(catalog, run, place, read_only, choose_fold(catalog, run)))
         elif catalog.path.exists() and list_studies(catalog):
             study_page.stored(catalog, None)
             parts.note("This catalog holds only results on pairs files. The other pages need a run.")
@@ -129,6 +132,14 @@ def choose(catalog: Catalog, runs: list[Run]) -> tuple[Run, int]:
     if given not in places:
         raise NeuroncatError(f"run {run.run} has places 0-{run.places - 1}, not {given!r}")
     return run, places[given]
+
+
+def choose_fold(catalog: Catalog, run: Run) -> Fold | None:
+    if not catalog.task(run).sampled:
+        return None
+    folds: dict[str, Fold | None] = {"nothing": None} | {fold: fold for fold in get_args(Fold)}
+    with st.sidebar:
+        return folds[choice("Fold grids by", "fold", list(folds), help=TERMS["fold"])]
 
 
 def welcome(catalog: Catalog) -> None:

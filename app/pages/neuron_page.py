@@ -79,15 +79,22 @@ def _grids(view: View, of: Portrait) -> None:
     left, right = st.columns(2, gap="large")
     with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
         centred = address.switch("Subtract the mean", "centred")
-        parts.note("Both grids share one colour scale. " * bool(of.grid), "Click a cell to open its prompt.")
+        parts.note(
+            "Both grids share one colour scale. " * bool(of.grid),
+            "Click a cell to open its prompt." * (not view.fold),
+        )
     with right:
         parts.chart(
-            figures.predicted(of, centred), "What its labels predict", cell_link=cards.cell_link(view)
+            figures.predicted(of, centred, view.fold),
+            "What its labels predict",
+            cell_link=cards.cell_link(view),
         )
     with left:
         if of.grid:
             parts.chart(
-                figures.activation(of, centred), "Measured activation", cell_link=cards.cell_link(view)
+                figures.activation(of, centred, view.fold),
+                "Measured activation",
+                cell_link=cards.cell_link(view),
             )
         else:
             _recording(view, of)

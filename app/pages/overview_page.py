@@ -37,8 +37,13 @@ def show(view: View) -> None:
         parts.section("The whole run")
         left, right = st.columns([2, 3], gap="large")
         with left:
-            parts.chart(figures.accuracy(catalog, run), "Where it is right", cell_link=cards.cell_link(view))
-            parts.note("Click a cell to see how the model got its answer.")
+            parts.chart(
+                figures.accuracy(catalog, run, fold=view.fold),
+                "Where it is right",
+                cell_link=cards.cell_link(view),
+            )
+            if not view.fold:
+                parts.note("Click a cell to see how the model got its answer.")
         with right:
             parts.chart(figures.families(catalog, place, run), f"Heuristic families by layer, place {place}")
             parts.note(

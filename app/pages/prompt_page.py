@@ -98,7 +98,7 @@ def _sum(view: View, explanation: Explanation) -> None:
         parts.chart(figures.waterfall(grouped), "How the lead adds up")
     with narrow:
         grid = figures.accuracy(view.catalog, view.run, None if explanation.live else explanation.problem)
-        parts.chart(grid, "Pick another prompt", cell_link=cards.cell_link(view))
+        parts.chart(grid, "Pick another prompt", cell_link=cards.cell_link(replace(view, fold=None)))
     if not explanation.live:
         votes = breakdown.votes(view.catalog, explanation, grouped)
         wide, narrow = st.columns([3, 2], gap="large")

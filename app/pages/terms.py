@@ -2,6 +2,8 @@
 
 TERMS = {
     "run": "One model, operator, template and operand range.",
+    "fold": "A sampled grid shows no stripes. Folded, each cell is the mean over the operands that share their last"
+    " digits, or their size.",
     "place": "The answer token being predicted, counted from the end: 0 is the last. "
     "The right earlier tokens are fed to the model.",
     "accuracy": "The share of prompts whose whole answer is right.",

@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 import streamlit as st
 
 from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.folds import Fold
 from neuroncat.catalog.store.paths import stamp
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
@@ -24,10 +25,12 @@ class View:
     run: Run
     place: int
     read_only: bool
+    fold: Fold | None = None
 
     def link(self, page: str, **parameters: object) -> str:
         """The address of a page, in this run and place unless the parameters name others."""
-        return f"./{page}?" + urlencode({"run": self.run.run, "place": self.place} | parameters)
+        here = {"run": self.run.run, "place": self.place} | ({"fold": self.fold} if self.fold else {})
+        return f"./{page}?" + urlencode(here | parameters)
 
     def neuron_link(self, layer: int, neuron: int, **elsewhere: object) -> str:
         return self.link("neuron", neuron=f"{layer}:{neuron}", **elsewhere)

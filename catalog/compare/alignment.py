@@ -123,7 +123,17 @@ def differences(catalog: Catalog, runs: list[Run]) -> list[str]:
     for setting in SETTINGS:
         if len(set(values := [getattr(run, setting) for run in runs])) > 1:
             lines.append(f"The runs differ in {setting}: {', '.join(repr(value)[:70] for value in values)}.")
-    if len({run.checks_stop for run in runs}) > 1:
+    tasks = [catalog.task(run) for run in runs]
+    ranges = {(run.operator, run.operand_lo, run.operand_hi) for run in runs}
+    if len({task.identity for task in tasks}) > len(ranges):
+        lines.append(
+            "The runs' tasks have one name and range, but differ in their values, results or variables."
+        )
+    if len({(task.a.words, task.b.words, task.answers) for task in tasks}) > 1:
+        lines.append(
+            "The runs' tasks differ in their words. Rules are compared by code, which may mean nothing here."
+        )
+    elif len({run.checks_stop for run in runs}) > 1:
         lines.append(
             "One run writes an answer as one token and another digit by digit, so their places differ in meaning."
         )

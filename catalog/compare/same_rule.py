@@ -11,6 +11,7 @@ from typing import Self
 
 import numpy as np
 
+from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.heuristics import Heuristic
 from neuroncat.catalog.heuristics.families import FAMILIES
 from neuroncat.catalog.store.reader import Catalog
@@ -48,7 +49,7 @@ class PromptSample:
     def vectors(self, rules: Sequence[Heuristic]) -> np.ndarray:
         """[rules, prompts], whose products are correlations. A rule that splits none of the prompts is zero."""
         parts = [
-            np.array([rule.mask(some) for rule in rules]).reshape(-1, len(some)) for some in self.problems
+            np.array([_mask(rule, some) for rule in rules]).reshape(-1, len(some)) for some in self.problems
         ]
         # Centred run by run, or all rules that merely tell the two operators apart would look alike.
         found = np.hstack([part - part.mean(1, keepdims=True, dtype=np.float32) for part in parts])
@@ -128,6 +129,14 @@ class PrimaryLabels:
             if len(chosen) < count and not alike(self.vectors[index], self.vectors[chosen]).any():
                 chosen.append(index)
         return chosen
+
+
+def _mask(rule: Heuristic, problems: Problems) -> np.ndarray:
+    """A rule on another task's own variable holds nowhere."""
+    try:
+        return rule.mask(problems)
+    except NeuroncatError:
+        return np.zeros(len(problems), dtype=bool)
 
 
 def alike(vectors: np.ndarray, others: np.ndarray) -> np.ndarray:

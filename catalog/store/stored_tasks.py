@@ -36,7 +36,7 @@ def read_task(run: str, name: str, row: Row, arrays: Callable[[str], dict[str, A
         )
         for key in "ab"
     )
-    if not all(0 < len(axis) <= MAX_SIDE for axis in (a, b)):
+    if not (_is_sound(a) and _is_sound(b) and "{a}" in row["question"] and "{b}" in row["question"]):
         raise NeuroncatError(f"the task of run {run} is damaged")
     shape = len(a), len(b)
     task = Task(
@@ -57,4 +57,13 @@ def read_task(run: str, name: str, row: Row, arrays: Callable[[str], dict[str, A
     task.defined.flat[cells] = True
     for grid, values in zip((task.results, *task.variables.values()), found.values(), strict=True):
         grid.flat[cells] = values
+    if task.answers and not np.isin(task.results, range(len(task.answers))).all():
+        raise NeuroncatError(f"the task of run {run} is damaged: a result has no answer text")
     return task
+
+
+def _is_sound(axis: Axis) -> bool:
+    in_order = (
+        np.array_equal(axis.codes, range(len(axis.words))) if axis.words else (np.diff(axis.codes) > 0).all()
+    )
+    return 0 < len(axis) <= MAX_SIDE and bool(in_order)

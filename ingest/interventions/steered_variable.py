@@ -1,8 +1,9 @@
 """The variable that steering sets, and what it means for an answer to follow it.
 
-The variable is a SQL expression of a, b and the result. If it reads only the result, the model has followed when
-its answer has the chosen value. Otherwise each prompt has counterfactuals: the nearest prompts with the chosen
-value, by the fewest digits changed and then the smallest change. 36 + 59 without a carry is 30 + 59 or 36 + 53.
+The variable is a SQL expression of a, b, the result and the task's own variables. If it reads only the result, the
+model has followed when its answer has the chosen value. Otherwise each prompt has counterfactuals: the nearest
+prompts with the chosen value, by the fewest digits or words changed and then the smallest change. 36 + 59 without
+a carry is 30 + 59 or 36 + 53.
 The model has followed when it gives a counterfactual's tokens at the steered places.
 """
 
@@ -11,7 +12,7 @@ import re
 import numpy as np
 
 from neuroncat.catalog.errors import NeuroncatError, option
-from neuroncat.catalog.store.literals import listed
+from neuroncat.catalog.store.literals import listed, quoted
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.tasks.task import Problems
 from neuroncat.ingest.labels.groups import Grouping
@@ -21,12 +22,18 @@ from neuroncat.ingest.prompts.tokens import STOP, Prompts
 class SteeredVariable:
     def __init__(self, catalog: Catalog, text: str, prompts: Prompts, places: list[int]) -> None:
         self.catalog, self.text, self.places = catalog, text, places
+        self.task = prompts.problems.task
         self.truth = self.of(prompts.problems)
-        self.of_result = not re.search(r"\b[ab]\b", text, re.IGNORECASE)
+        self.of_result = not re.search(r"\b(a|b|variables)\b", text, re.IGNORECASE)
         self.answers = prompts.written(STOP)[:, ::-1]  # [prompts, places]
         self.operands = np.c_[prompts.problems.a, prompts.problems.b]
         powers = 10 ** np.arange(len(str(np.abs(self.operands).max())))
-        self.digits = (self.operands[:, :, None] // powers % 10).reshape(len(prompts), -1)
+        self.digits = np.hstack(
+            [
+                codes[:, None] if axis.words else np.c_[codes < 0, np.abs(codes)[:, None] // powers % 10]
+                for axis, codes in zip((self.task.a, self.task.b), self.operands.T, strict=True)
+            ]
+        )
         forced = np.delete(self.answers, places, axis=1)
         if self.of_result and Grouping.by(0 * self.truth, *forced.T).determines(self.truth):
             raise NeuroncatError(
@@ -35,7 +42,8 @@ class SteeredVariable:
             )
 
     def of(self, problems: Problems) -> np.ndarray:
-        return self._evaluate(a=problems.a, b=problems.b, result=problems.result)
+        own = {f"own_{at}": problems[name] for at, name in enumerate(self.task.variables)}
+        return self._evaluate(a=problems.a, b=problems.b, result=problems.result, **own)
 
     def can_follow(self, prompt: int, goal: int) -> bool:
         """Not if it has the value already, or if its counterfactuals have its own tokens at the steered places."""
@@ -51,10 +59,19 @@ class SteeredVariable:
         if not self.of_result:
             cases = zip(picked, goals, predicted[:, self.places].tolist(), strict=True)
             return np.array([tokens in self._wanted(prompt, goal) for prompt, goal, tokens in cases])
-        followed = np.array([bool(re.fullmatch(r"[0-9]{1,18}", text)) for text in said])
-        numbers = np.array(said)[followed].astype(np.int64)
+        results = [self._result_of(text) for text in said]
+        followed = np.array([result is not None for result in results])
+        numbers = np.array([result for result in results if result is not None], dtype=np.int64)
         followed[followed.copy()] = self._evaluate(result=numbers) == goals[followed]
         return followed
+
+    def _result_of(self, said: str) -> int | None:
+        """An answer's first token may hold the end of the prompt too, as in "=-"."""
+        if self.task.answers:
+            words = [word.strip() for word in self.task.answers]
+            return words.index(said.strip()) if said.strip() in words else None
+        number = r"\W*?(-?[0-9]{1,18})" if self.task.has_negative_results else r"([0-9]{1,18})"
+        return int(match[1]) if (match := re.fullmatch(number, said)) else None
 
     def _wanted(self, prompt: int, goal: int) -> list[list[int]]:
         """Its counterfactuals' tokens at the steered places. One that differs in a token forced before them is no use."""
@@ -68,7 +85,11 @@ class SteeredVariable:
 
     def _evaluate(self, **columns: np.ndarray) -> np.ndarray:
         rows = np.column_stack([*columns.values()])
-        query = f"SELECT ({self.text}\n) AS value FROM {listed(', '.join(columns), rows)} ORDER BY position"
+        source = listed(", ".join(columns), rows)
+        if own := [name for name in columns if name.startswith("own_")]:
+            names = ", ".join(map(quoted, self.task.variables))
+            source = f"(SELECT *, MAP([{names}], [{', '.join(own)}]) AS variables FROM {source})"
+        query = f"SELECT ({self.text}\n) AS value FROM {source} ORDER BY position"
         try:
             values = self.catalog.arrays(query)["value"]
         except NeuroncatError as error:

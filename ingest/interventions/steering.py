@@ -31,7 +31,7 @@ def steer(
     catalog: Catalog,
     bag: str | Bag,
     to: int | Sequence[int],
-    variable: str = "result % 10",
+    variable: str | None = None,
     *,
     mode: Literal["clamp", "shift"] = "clamp",
     scale: float = 1.0,
@@ -47,6 +47,7 @@ def steer(
 
     "clamp" sets each neuron to its mean under the chosen value. "shift" adds the gap between that and its mean under
     the true value. `scale` multiplies the gap. Means come from the fitting half, and the prompts are held out.
+    By default the variable is the result's units digit or, where answers are words, the result itself.
     """
     check_writable(catalog.path)
     check_seed(seed)
@@ -62,6 +63,9 @@ def steer(
     neurons, places = sorted(bag.neurons), sorted({neuron.place for neuron in bag.neurons})
     problems, held_out = catalog.problems(run, places[-1])
     every = subject.prompts(problems)
+    if variable is None:
+        units = "abs(result) % 10" if problems.task.has_negative_results else "result % 10"
+        variable = "result" if problems.task.answers else units
     steered = SteeredVariable(catalog, variable, every, places)
     if unseen := [value for value in chosen if value not in steered.truth[~held_out]]:
         raise NeuroncatError(f"no fitting prompt has {variable} = {unseen[0]}")
