@@ -16,11 +16,11 @@ MODULES = {
     "neurons": "mlp.down_proj",
     "mlp": "mlp.down_proj",
 }
-# A prompt's labelled neurons, as the studies take them, and whether any of each one's labels holds.
+# The labelled neurons that the studies take, and whether any of each one's labels calls it active on a prompt.
 MATCHING = """
-    SELECT place, layer, neuron, bool_or(heuristic IN (
-        SELECT heuristic FROM prompt_heuristics WHERE a = $a AND b = $b)) AS matches
-    FROM neuron_labels WHERE layer >= 1 AND rank <= 24 AND beyond_forced_token >= 0.01
+    SELECT place, layer, neuron, bool_or(active_inside = (heuristic IN (
+        SELECT heuristic FROM prompt_heuristics WHERE a = $a AND b = $b))) AS matches
+    FROM neuron_labels WHERE layer >= 1 AND rank <= 24 AND NOT is_echo
     GROUP BY place, layer, neuron, effect ORDER BY effect DESC
 """
 

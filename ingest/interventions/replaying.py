@@ -10,6 +10,7 @@ right if the right token then beats every other answer token. The arms are:
     other_prompt    all labels, as they predict for another prompt; the model is right if it gives that one's token
 
 A label on the result hands the model its answer. So read `labels` beside `operand_labels`, which do not.
+A place where every answer has the same token is left intact, since the neurons' means alone would give that token.
 """
 
 from collections.abc import Iterator, Sequence
@@ -57,7 +58,7 @@ def replay(
 ) -> Rows:
     """Replay a run's labels, or only a bag's, on held-out prompts; store each arm's accuracy, and give it.
 
-    `labels` are the sizes of the curve. Rows with no place are of whole answers, and come when every place is replayed.
+    `labels` are the sizes of the curve. Rows with no place are of whole answers, and come when no place is left out.
     """
     check_writable(catalog.path)
     check_seed(seed)
@@ -83,8 +84,8 @@ def replay(
         right, persuaded = _replay_place(subject, bag, prompts, at, arms, progress)
         whole[:, prompts.having(at)] &= right
         rows += _rows(at, [*arms, ("other_prompt", None)], [*right, persuaded])
-    if len(places) == run.places > 1:
-        rows += _rows(None, arms, list(whole))
+    if places == list(usage.open_places(catalog, run)) and run.places > 1:
+        rows += _rows(None, arms, list(whole & _right_elsewhere(catalog, run, prompts, places)))
 
     what = [
         run.identity,
@@ -105,13 +106,26 @@ def replay(
 
 def _places(catalog: Catalog, run: Run, bag: Bag | None, place: int | None) -> list[int]:
     catalog.check_place(run, place or 0)
-    if bag is None:
-        return list(range(run.places)) if place is None else [place]
-    if bag.run != run:
+    if bag is not None and bag.run != run:
         raise NeuroncatError(f"the labels of bag {bag.name!r} are of run {bag.run.run}, not of run {run.run}")
-    if places := sorted({neuron.place for neuron in bag.neurons if place in (None, neuron.place)}):
+    asked = range(run.places) if bag is None else {neuron.place for neuron in bag.neurons}
+    if not (asked := [at for at in asked if place in (None, at)]):
+        raise NeuroncatError(f"the bag has no neuron at place {place}")
+    if places := [at for at in usage.open_places(catalog, run) if at in asked]:
         return places
-    raise NeuroncatError(f"bag {bag.name!r} has no neuron at place {place}")
+    raise NeuroncatError(
+        f"every answer has the same token at place {asked[0]}, so there is nothing to replay"
+    )
+
+
+def _right_elsewhere(catalog: Catalog, run: Run, prompts: Prompts, places: list[int]) -> np.ndarray:
+    """Whether the intact model is right at each place but these."""
+    query = (
+        "SELECT a, b FROM predictions WHERE run = $run AND predicted_id != answer_id"
+        " AND NOT list_contains($places, place)"
+    )
+    wrong = catalog.sql(query, run=run.run, places=places)
+    return ~prompts.problems.among((row["a"], row["b"]) for row in wrong)
 
 
 def _replay_place(

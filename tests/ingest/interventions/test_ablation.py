@@ -197,10 +197,10 @@ def test_the_smallest_bag_reaches_the_fall_and_one_neuron_fewer_does_not(adder, 
             for ids, row in zip(said, rows, strict=True)
         )
 
-    code, out, err = command("bag", "shrink", "large", "small", "--fall", 0.5, "--db", trained.path)
+    code, out, err = command("bag", "shrink", "large", "small", "--fall", 0.25, "--db", trained.path)
     assert code == 0, err
     size = len(trained.sql("FROM bag_neurons WHERE bag = 'small'"))
-    assert "others" in out and right(size) <= right(0) / 2 < right(size - 1)
+    assert "others" in out and right(size) <= 0.75 * right(0) < right(size - 1)
     with pytest.raises(NeuroncatError, match="the whole bag loses only"):
         shrink(trained, bag.narrowed(None, 1), 1, progress=QUIET)
 

@@ -16,8 +16,8 @@ def test_knockout_by_heuristic(context, adder, shared_adding, mode):
     for row in rows:
         neurons = shared_adding.sql(
             "SELECT place, layer, neuron, fitting_mean * $mean AS value FROM neuron_labels JOIN neurons USING"
-            " (place, layer, neuron, rank) WHERE heuristic = $text AND place = $place AND layer >= 1 AND rank <= 24"
-            " AND beyond_forced_token >= 0.01",
+            " (place, layer, neuron, rank) WHERE active_when = $text AND place = $place AND layer >= 1 AND rank <= 24"
+            " AND NOT is_echo",
             text=row["condition"],
             place=row["place"],
             mean=int(mode == "mean"),
@@ -31,7 +31,7 @@ def test_knockout_by_heuristic(context, adder, shared_adding, mode):
 
 
 def test_knockout_by_prompt_and_its_control_of_equal_size(context, adder, shared_adding):
-    study = context("prompt-knockout", sample=16)
+    study = context("prompt-knockout", sample=16, mode="zero")
     row = neuron_knockouts.by_prompt(study)["study_results"][0]
     problems, found = study.problems(held_out=True).take(slice(16)), []
     for a, b, x in zip(problems.a.tolist(), problems.b.tolist(), examples_of(study, problems), strict=True):
