@@ -144,7 +144,7 @@ CREATE TABLE stored_labels (
     explained FLOAT NOT NULL,           -- held-out variance explained by this label alone
     turn INTEGER NOT NULL,              -- 1 for the primary label, then 2, 3, 4; an echo comes last
     added FLOAT NOT NULL,               -- held-out variance that it adds to the earlier labels
-    beyond_forced_token FLOAT NOT NULL, -- held-out variance that it adds to the tokens already written
+    beyond_forced_token FLOAT NOT NULL, -- held-out variance that it adds to the tokens already written; 0 for a new run's echo
     is_echo BOOLEAN NOT NULL,           -- the answer tokens already written account for the label
     active_inside BOOLEAN NOT NULL,     -- the neuron is further from zero where the heuristic holds than elsewhere
     contribution FLOAT,                 -- the lead that it carries: mean of gradient * coefficient * (mask - its mean)

@@ -84,7 +84,7 @@ def replay(
         right, persuaded = _replay_place(subject, bag, prompts, at, arms, progress)
         whole[:, prompts.having(at)] &= right
         rows += _rows(at, [*arms, ("other_prompt", None)], [*right, persuaded])
-    if places == list(usage.open_places(catalog, run)) and run.places > 1:
+    if place is None and places == list(usage.open_places(catalog, run)) and run.places > 1:
         rows += _rows(None, arms, list(whole & _right_elsewhere(catalog, run, prompts, places)))
 
     what = [

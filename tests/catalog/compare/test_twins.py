@@ -1,6 +1,7 @@
 """`ingest --untrained`, and what is shown of a twin."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from neuroncat.catalog.compare import compare, twins
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.export import export
 from neuroncat.ingest import Subject, ingest, replay
-from neuroncat.ingest.model.loading import find_model, model_of
+from neuroncat.ingest.model.loading import Source, find_model, model_of
 from neuroncat.ingest.progress import QUIET
 
 SETTINGS = {"operands": "0-19", "top": 12, "device": "cpu", "untrained": True, "progress": QUIET}
@@ -79,9 +80,9 @@ def test_no_export_passes_a_twin_off_as_its_model(both, form):
 
 def test_a_seed_that_draws_other_weights_is_refused(both, monkeypatch):
     catalog, _, twin = both
-    drawing = torch.nn.init.normal_
+    drawing = Source._draw_weights
     monkeypatch.setattr(
-        "transformers.initialization.normal_", lambda weight, **like: drawing(drawing(weight), **like)
+        Source, "_draw_weights", lambda source, where: drawing(replace(source, twin_seed=9), where)
     )
     with pytest.raises(NeuroncatError, match="now draws other weights"), Subject(catalog, twin).running():
         pass

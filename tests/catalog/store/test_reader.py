@@ -155,7 +155,7 @@ def test_a_run_appears_whole_or_not_at_all(catalog):
         {"run": "tiny", "count": 2}
     ]
     assert write_run(catalog, other, {"places": places}).run == "tiny-2"
-    with pytest.raises(NeuroncatError, match="pick one with --run: tiny, tiny-2"):
+    with pytest.raises(NeuroncatError, match="pick one with `run=`: tiny, tiny-2"):
         catalog.run()
 
 

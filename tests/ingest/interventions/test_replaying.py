@@ -38,25 +38,28 @@ def says(model, row, place, values):
     return DIGITS[logits[-2 - place, DIGITS].argmax()]
 
 
-def test_each_arm_matches_plain_hooks(adder, trained):
+@pytest.mark.parametrize("tens_vary", [False, True])
+def test_each_arm_matches_plain_hooks(adder, trained, catalog, tens_vary):
+    """On 0-9 every tens digit is 1, so that place is left intact."""
+    model, catalog = (tiny.model(), catalog) if tens_vary else (adder[0], trained)
     found = {
-        (row["place"], row["arm"], row["labels"]): row for row in replay(trained, labels=8, progress=QUIET)
+        (row["place"], row["arm"], row["labels"]): row for row in replay(catalog, labels=8, progress=QUIET)
     }
     operands_only = "NOT regexp_matches(heuristic, 'result| [-+] |^a( % 10)? [<>=]+ b')"
     whole = {}
-    for place in (0, 1):
-        rows = trained.sql(f"FROM prompts WHERE held_out AND len(answer_ids) > {place} ORDER BY a, b")
-        with trained.session():
+    for place in (0, 1) if tens_vary else (0,):
+        rows = catalog.sql(f"FROM prompts WHERE held_out AND len(answer_ids) > {place} ORDER BY a, b")
+        with catalog.session():
             arms = {
                 ("intact", None): [None] * len(rows),
-                ("means", None): predictions(trained, place, rows, "false"),
-                ("labels", 8): predictions(trained, place, rows, limit=8),
-                ("labels", None): predictions(trained, place, rows),
-                ("operand_labels", None): predictions(trained, place, rows, operands_only),
+                ("means", None): predictions(catalog, place, rows, "false"),
+                ("labels", 8): predictions(catalog, place, rows, limit=8),
+                ("labels", None): predictions(catalog, place, rows),
+                ("operand_labels", None): predictions(catalog, place, rows, operands_only),
             }
         for arm, values in arms.items():
             right = [
-                says(adder[0], row, place, own) == row["answer_ids"][-1 - place]
+                says(model, row, place, own) == row["answer_ids"][-1 - place]
                 for row, own in zip(rows, values, strict=True)
             ]
             assert (found[place, *arm]["accuracy"], found[place, *arm]["prompts"]) == (
@@ -66,10 +69,15 @@ def test_each_arm_matches_plain_hooks(adder, trained):
             whole.setdefault(arm, set()).update(
                 (row["a"], row["b"]) for row, hit in zip(rows, right, strict=True) if not hit
             )
+    held_out = catalog.sql("FROM prompts WHERE held_out")
+    if not tens_vary:
+        assert {place for place, *_ in found} == {0, None}
+        assert found[0, "means", None]["high"] < found[0, "intact", None]["low"]
+        for row in (row for row in held_out if row["result"] >= 10):
+            if tiny.plain_pass(model, row["token_ids"])[0][-1].argmax() != row["answer_ids"][0]:
+                whole = {arm: wrong | {(row["a"], row["b"])} for arm, wrong in whole.items()}
     for arm, wrong in whole.items():
-        assert found[None, *arm]["accuracy"] == pytest.approx(1 - len(wrong) / 50)
-    assert found[0, "means", None]["high"] < found[0, "intact", None]["low"]
-    assert (1, "other_prompt", None) not in found  # every tens digit here is 1
+        assert found[None, *arm]["accuracy"] == pytest.approx(1 - len(wrong) / len(held_out))
 
 
 def test_the_command_stores_its_rows_once_and_they_merge(trained, command, tmp_path):
@@ -88,6 +96,7 @@ def test_the_command_stores_its_rows_once_and_they_merge(trained, command, tmp_p
     [
         (["--labels", "0"], "--labels must be"),
         (["--place", "4"], "places 0-1"),
+        (["--place", "1"], "the same token at place 1"),
         (["nothing"], "no bag named"),
     ],
 )

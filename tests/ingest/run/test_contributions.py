@@ -42,7 +42,8 @@ def test_a_used_rule_leads_and_an_unused_one_carries_nothing(wired):
     used, ranking = {f"result % 10 = {digit}" for digit in range(10)}, usage.heuristics(catalog, place=0)
     assert {row["heuristic"] for row in ranking} == used
     assert all(row["low"] > 0 for row in ranking)
-    assert sum(row["measured"] for row in ranking) > 2 * sum(row["control"] for row in ranking)
+    # In so narrow a layer, a control can draw another of the ten planted neurons.
+    assert np.median([row["control"] for row in ranking]) < min(row["measured"] for row in ranking)
     assert usage.heuristics(catalog, place=0, by="family")[0]["family"] == "modulo"
 
     leaders = {(0, 1, digit) for digit in range(10)}

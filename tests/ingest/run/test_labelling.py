@@ -44,7 +44,7 @@ def test_explained_overlap_and_directness(shared_catalog, truth):
         values, weights = (array[label["layer"], label["neuron"]] for array in truth[:2])
         mask = rules[label["heuristic"]].mask(problems)
         beyond = explained(values, [*tens, mask], held) - explained(values, tens, held)
-        assert label["beyond_forced_token"] == pytest.approx(beyond, abs=0.01 if label["is_echo"] else 1e-3)
+        assert label["beyond_forced_token"] == (0 if label["is_echo"] else pytest.approx(beyond, abs=1e-3))
         assert label["is_echo"] or label["explained"] == label["beyond_forced_token"] >= 0.01
         if label["is_top"]:
             strongest = np.argsort(-label["polarity"] * values)[: mask.sum()]
