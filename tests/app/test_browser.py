@@ -96,6 +96,7 @@ def test_filter_open_a_neuron_build_a_bag_and_download_it(browser, catalog):
         tab.get_by_role("option", name=family, exact=True).click()
         tab.keyboard.press("Escape")
         expect(tab.get_by_text(f"{len(expected)} neurons")).to_be_visible()
+        settle(tab, "Neurons")
 
         tab.locator(".nc-card:has(img)").first.click()
         settle(tab, f"L{layer} N{neuron}")
