@@ -126,7 +126,10 @@ def _examples(task: Task) -> str:
     if task.operator:
         return task.operator.examples
     problems = task.problems()
-    some = problems.take((np.array([0.27, 0.73]) * len(problems)).astype(int))
+    up, across = task.a.positions(problems.a) / len(task.a), task.b.positions(problems.b) / len(task.b)
+    # One on each side of the diagonal, so that copying one operand does not fit both.
+    nearest = [np.hypot(up - a, across - b).argmin() for a, b in ((0.27, 0.61), (0.73, 0.38))]
+    some = problems.take(np.array(nearest))
     return "".join(
         f"{asked} = {answer}\n" for asked, answer in zip(some.questions(), some.answers(), strict=True)
     )

@@ -133,6 +133,9 @@ def test_results_that_are_refused(keys, cause):
 def test_a_template_must_suit_its_task():
     modular = make_task("add-mod-7")
     assert Template.find("bare", modular).fill(modular.problems())[-2] == "(6+5)%7="
+    assert Template.find("few-shot", make_task("larger")).text.startswith(
+        "max(27, 61) = 61\nmax(73, 38) = 73\n"
+    )
     with pytest.raises(NeuroncatError, match="no sign"):
         Template("{a}{op}{b}=").check_suits(modular)
     with pytest.raises(NeuroncatError, match="cannot ask"):
