@@ -2,16 +2,39 @@
 
 A one-layer transformer that has learnt (a + b) mod p embeds each number as a few waves, which a Fourier transform of
 its embedding shows (Nanda and others 2023, https://arxiv.org/abs/2301.05217). The catalog never looks at the
-embedding, so the two accounts are independent.
+embedding, so the two accounts are independent. A frequency k is the period p / k.
 """
 
+from pathlib import Path
+
 import torch
+import typer
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
+from neuroncat import Catalog, make_task
+from neuroncat.catalog.store.rows import Rows
+from neuroncat.ingest import ingest, replay
+
 WIDTH, HEADS, NEURONS = 128, 4, 512  # the paper's sizes
 BATCH = 256
+LEAST_SHARE = 0.01  # of the embedding's variance, for a frequency that the catalog does not name to be listed
+
+PERIODS = """
+    SELECT round($modulus / period, 2) AS frequency, count(DISTINCT neuron) AS neurons_with_period
+    FROM neuron_periods WHERE run = $run GROUP BY ALL
+"""
+LABELS = """
+    SELECT frequency * $modulus / modulus AS frequency, count(*) FILTER (is_primary) AS primary_labels,
+        count(*) AS labels, sum(contribution) AS contribution
+    FROM neuron_labels JOIN (FROM stored_terms WHERE term = 0) USING (run, heuristic) WHERE run = $run GROUP BY 1
+"""
+NEURONS_LABELLED = """
+    SELECT count(*) FILTER (std_activation > 0) AS firing, count(explained) AS labelled,
+        median(explained) AS median_explained
+    FROM neurons WHERE run = $run
+"""
 
 
 def tokenizer(modulus: int) -> PreTrainedTokenizerFast:
@@ -77,3 +100,46 @@ def embedding_spectrum(model: GPT2LMHeadModel, modulus: int) -> dict[int, float]
     """Each frequency's share of the variance of the numbers' embeddings."""
     power = torch.fft.rfft(model.transformer.wte.weight.detach()[:modulus], dim=0)[1:].abs().square().sum(1)
     return dict(enumerate((power / power.sum()).tolist(), start=1))
+
+
+def frequencies(catalog: Catalog, run: str, modulus: int, spectrum: dict[int, float]) -> Rows:
+    """Each frequency that either account names. The row without one has the labels that are not waves."""
+    periods, labels = (
+        {row["frequency"]: row for row in catalog.sql(query, run=run, modulus=modulus)}
+        for query in (PERIODS, LABELS)
+    )
+    named = {frequency for frequency, share in spectrum.items() if share >= LEAST_SHARE} | {*periods, *labels}
+    nothing = {"neurons_with_period": 0, "primary_labels": 0, "labels": 0, "contribution": None}
+    return Rows(
+        {"frequency": each, "embedding_share": spectrum.get(each)}
+        | nothing
+        | periods.get(each, {})
+        | labels.get(each, {})
+        for each in sorted(named, key=lambda each: -spectrum.get(each, 0))
+    )
+
+
+def main(
+    modulus: int = 113,
+    fraction: float = 0.6,
+    decay: float = 1.0,
+    steps: int = 6000,
+    seed: int = 0,
+    folder: Path = Path("modular"),
+) -> None:
+    """The model and its catalog are kept in the folder, and a model that is there is not trained again."""
+    saved = folder / f"mod-{modulus}-fraction-{fraction}-decay-{decay}-steps-{steps}-seed-{seed}"
+    if not saved.exists():
+        train(modulus, fraction, decay, steps, seed).save_pretrained(saved)
+        tokenizer(modulus).save_pretrained(saved)
+    catalog, task = Catalog(folder / "modular.duckdb"), make_task(f"add-mod-{modulus}")
+    [run] = ingest(saved, catalog, task=task, template="{a}+{b}=", start_token=False, top=NEURONS)
+    print(f"Accuracy {run.accuracy:.2%}, false labels {run.false_label_rate:.1%}")
+    print(catalog.sql(NEURONS_LABELLED, run=run.run).to_table())
+    spectrum = embedding_spectrum(GPT2LMHeadModel.from_pretrained(saved), modulus)
+    print(frequencies(catalog, run.run, modulus, spectrum).to_table())
+    print(replay(catalog, run=run, sample=2000).to_table())
+
+
+if __name__ == "__main__":
+    typer.run(main)
