@@ -11,6 +11,7 @@ import torch
 import typer
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
+from torch.nn import Module
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from neuroncat import Catalog, make_task
@@ -19,6 +20,8 @@ from neuroncat.ingest import ingest, replay
 
 WIDTH, HEADS, NEURONS = 128, 4, 512  # the paper's sizes
 BATCH = 256
+# The paper's model has no layer norm. With a huge epsilon and a fixed gain to match, GPT-2's only subtracts the mean.
+NORM_GAIN = 1000
 LEAST_SHARE = 0.01  # of the embedding's variance, for a frequency that the catalog does not name to be listed
 
 PERIODS = """
@@ -46,6 +49,12 @@ def tokenizer(modulus: int) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>")
 
 
+def every_pair(modulus: int) -> tuple[Tensor, Tensor, Tensor]:
+    """a, b and the ids of "a+b=", ordered by a, then b."""
+    a, b = torch.cartesian_prod(torch.arange(modulus), torch.arange(modulus)).T
+    return a, b, torch.stack([a, torch.full_like(a, modulus), b, torch.full_like(a, modulus + 1)], dim=1)
+
+
 def last_logits(model: GPT2LMHeadModel, ids: Tensor) -> Tensor:
     """The model's logits after "=", at a quarter of the cost: with one layer, no other position needs the MLP."""
     body, block, positions = model.transformer, model.transformer.h[0], ids.shape[1]
@@ -61,7 +70,10 @@ def last_logits(model: GPT2LMHeadModel, ids: Tensor) -> Tensor:
 
 
 def train(modulus: int, fraction: float, decay: float, steps: int, seed: int) -> GPT2LMHeadModel:
-    """Weight decay makes the model give up memorising. The more pairs it is shown, the sooner it does."""
+    """Weight decay makes the model give up memorising. The more pairs it is shown, the sooner it does.
+
+    Small batches are noisy, which makes Adam's steps less sure, so they want less decay than the paper's 1.
+    """
     torch.manual_seed(seed)
     config = GPT2Config(
         vocab_size=modulus + 3,
@@ -71,15 +83,20 @@ def train(modulus: int, fraction: float, decay: float, steps: int, seed: int) ->
         n_head=HEADS,
         n_inner=NEURONS,
         activation_function="relu",
+        layer_norm_epsilon=float(NORM_GAIN**2),
+        initializer_range=WIDTH**-0.5,
         tie_word_embeddings=False,
         bos_token_id=None,
         eos_token_id=None,
     )
     model = GPT2LMHeadModel(config).eval()  # no dropout
-    a, b = torch.cartesian_prod(torch.arange(modulus), torch.arange(modulus))[torch.randperm(modulus**2)].T
-    ids = torch.stack([a, torch.full_like(a, modulus), b, torch.full_like(a, modulus + 1)], dim=1)
+    for norm in model.modules():
+        if isinstance(norm, torch.nn.LayerNorm):
+            norm.requires_grad_(False).weight.fill_(NORM_GAIN)
+    order = torch.randperm(modulus**2)
+    a, b, ids = (each[order] for each in every_pair(modulus))
     answers, shown = (a + b) % modulus, int(fraction * len(ids))
-    optimiser = torch.optim.AdamW(model.parameters(), 2e-3, betas=(0.9, 0.98), weight_decay=decay, fused=True)
+    optimiser = torch.optim.AdamW(model.parameters(), 3e-3, betas=(0.9, 0.98), weight_decay=decay, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda at: min(1, at / 50, 5 * (1 - at / steps)))
     for step in range(1, steps + 1):
         some = torch.randint(shown, (BATCH,))
@@ -102,6 +119,32 @@ def embedding_spectrum(model: GPT2LMHeadModel, modulus: int) -> dict[int, float]
     return dict(enumerate((power / power.sum()).tolist(), start=1))
 
 
+@torch.no_grad()
+def with_fitted_waves(model: GPT2LMHeadModel, modulus: int) -> tuple[float, float]:
+    """The paper's own test, with no catalog: each neuron becomes waves of one frequency in a and in b, and their products.
+
+    Gives the share of the neurons' variance that this keeps, and the accuracy.
+    """
+    a, b, ids = every_pair(modulus)
+    every = torch.arange(modulus)
+    used = (every == 0) | (
+        torch.minimum(every, modulus - every) == torch.arange(1, modulus // 2 + 1)[:, None]
+    )
+    terms, shares = used[:, :, None] & used[:, None], []  # [frequencies, of a, of b]
+
+    def replaced(_: Module, inputs: tuple[Tensor]) -> Tensor:
+        mean = inputs[0].mean(0)
+        spectrum = torch.fft.fft2((inputs[0] - mean).T.unflatten(1, (modulus, modulus)))
+        power = spectrum.abs().square().flatten(1)
+        kept, best = (power @ terms.flatten(1).float().T).max(1)
+        shares.append(float(kept.sum() / power.sum()))
+        return torch.fft.ifft2(spectrum * terms[best]).real.flatten(1).T.contiguous() + mean
+
+    with model.transformer.h[0].mlp.c_proj.register_forward_pre_hook(replaced):
+        right = last_logits(model, ids)[:, :modulus].argmax(1) == (a + b) % modulus
+    return shares[0], float(right.float().mean())
+
+
 def frequencies(catalog: Catalog, run: str, modulus: int, spectrum: dict[int, float]) -> Rows:
     """Each frequency that either account names. The row without one has the labels that are not waves."""
     periods, labels = (
@@ -122,7 +165,7 @@ def frequencies(catalog: Catalog, run: str, modulus: int, spectrum: dict[int, fl
 def main(
     modulus: int = 113,
     fraction: float = 0.6,
-    decay: float = 1.0,
+    decay: float = 0.15,
     steps: int = 6000,
     seed: int = 0,
     folder: Path = Path("modular"),
@@ -136,9 +179,14 @@ def main(
     [run] = ingest(saved, catalog, task=task, template="{a}+{b}=", start_token=False, top=NEURONS)
     print(f"Accuracy {run.accuracy:.2%}, false labels {run.false_label_rate:.1%}")
     print(catalog.sql(NEURONS_LABELLED, run=run.run).to_table())
-    spectrum = embedding_spectrum(GPT2LMHeadModel.from_pretrained(saved), modulus)
+    model = GPT2LMHeadModel.from_pretrained(saved)
+    spectrum = embedding_spectrum(model, modulus)
     print(frequencies(catalog, run.run, modulus, spectrum).to_table())
     print(replay(catalog, run=run, sample=2000).to_table())
+    kept, accuracy = with_fitted_waves(model, modulus)
+    print(
+        f"The paper's fitted waves keep {kept:.1%} of the neurons' variance, at an accuracy of {accuracy:.2%}"
+    )
 
 
 if __name__ == "__main__":
