@@ -77,8 +77,8 @@ def means(of: Portrait, variable: str, modulus: int | None = None) -> go.Figure:
     reached = np.concatenate([*series.values(), of.range_of_means])
     margin = 0.06 * np.ptp(reached) or 1
     names = (f"{variable} mod {modulus}" if modulus else variable, "mean activation")
-    words = {"a": of.task.a.words, "b": of.task.b.words, "result": of.task.answers}.get(variable)
-    ticks = [words[code].strip() for code in x] if words and not modulus else x
+    words = of.task.words(variable)
+    ticks = [words[code] for code in x] if words and not modulus else x
     drawn = plots.lines(ticks, series, names, (DOWN, ORANGE)[-len(series) :], showlegend=True)
     drawn.data[-1].update(mode="lines", line={"dash": "dot", "width": 1.4})  # so that it hides no measurement
     drawn.update_yaxes(range=[reached.min() - margin, reached.max() + margin])

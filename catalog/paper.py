@@ -12,7 +12,7 @@ from itertools import product
 import numpy as np
 
 from neuroncat.catalog.heuristics import Digits, Heuristic, Range, Residues, Term
-from neuroncat.catalog.heuristics.families import multi_results
+from neuroncat.catalog.heuristics.families import Family, multi_results
 from neuroncat.catalog.heuristics.vocabulary import PLAIN_VARIABLES
 from neuroncat.catalog.store.paths import check_writable
 from neuroncat.catalog.store.reader import Catalog, RunName
@@ -89,9 +89,8 @@ def paper_families(problems: Problems) -> Iterator[tuple[str, list[Heuristic]]]:
     """Each family on each variable, without the rules that match no prompt or all of them."""
 
     def usable(family: str, rules: Iterator[Term | Heuristic]) -> Iterator[tuple[str, list[Heuristic]]]:
-        if kept := [
-            rule for rule in map(Heuristic.of, rules) if 0 < rule.mask(problems).sum() < len(problems)
-        ]:
+        worded = Family(family, lambda _: rules).on(problems)
+        if kept := [rule for rule in worded if 0 < rule.mask(problems).sum() < len(problems)]:
             yield family, kept
 
     lengths = (2, 10, 100) if problems.task.name == "div" else (10, 30, 50, 100)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from neuroncat.catalog import usage
+from neuroncat.catalog.intervals import wilson
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows, printable
 from neuroncat.catalog.store.runs import METHOD, Run
@@ -48,6 +49,8 @@ def warnings(catalog: Catalog, run: Run) -> Iterator[str]:
         yield UNTRAINED
     elif run.accuracy < CANNOT_DO_BELOW:
         yield CANNOT_DO
+    elif guess := _guess_as_good(catalog, run):
+        yield guess
     if run.method < METHOD:
         yield OLD_METHOD
     for row in catalog.sql(
@@ -99,6 +102,20 @@ def summary(catalog: Catalog, run: RunName = None) -> str:
                 lines += [f"The leading neurons for {name}:", Rows(leading, neurons.columns[1:]).to_table()]
     return "\n".join(
         lines + ["No neuron follows a rule.\n"] * (run.false_label_rate is not None and not neurons)
+    )
+
+
+def _guess_as_good(catalog: Catalog, run: Run) -> str | None:
+    """Where a task has few answers, an accuracy that looks fair may be no more than chance."""
+    query = (
+        "SELECT answer, count(*) AS count FROM prompts WHERE run = $run GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT 1"
+    )
+    [commonest] = catalog.sql(query, run=run.run)
+    if run.accuracy > wilson(commonest["count"], run.prompts)[1]:
+        return None
+    return (
+        f"Always answering {commonest['answer']!r} would get {commonest['count'] / run.prompts:.0%} right,"
+        " and this model does not clearly beat that."
     )
 
 

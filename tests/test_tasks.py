@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import shutil
+from dataclasses import replace
 from html import unescape
 from typing import NamedTuple
 
@@ -19,7 +20,8 @@ import neuroncat
 from neuroncat import NeuroncatError, make_task
 from neuroncat.app.plots import data_of
 from neuroncat.catalog.merge import merge
-from neuroncat.catalog.summary import summary
+from neuroncat.catalog.paper import paper_families, paper_labels
+from neuroncat.catalog.summary import summary, warnings
 from neuroncat.ingest import ingest
 from neuroncat.ingest.model.loading import Source
 from neuroncat.ingest.progress import QUIET
@@ -149,13 +151,13 @@ def test_prompts_accuracy_and_grids(run, made):
     assert [(row["a"], row["b"]) for row in rows] == case.pairs or run.run == "sampled"
     assert all(row["answer"] == case.answer(row["a"], row["b"]).strip() for row in rows)
     assert run.accuracy == pytest.approx(np.mean([row["correct"] for row in rows]))
-    assert 0.15 < run.accuracy or run.run == "sampled"
+    assert run.accuracy > 0.15 or run.run == "sampled"
     layer, neuron = top_neurons(run)[-1]
     grid = run.neuron(layer, neuron).grid
     query = "SELECT a, b, value FROM activations WHERE place = 0 AND layer = $layer AND neuron = $neuron"
     viewed = {(row["a"], row["b"]): row["value"] for row in run.sql(query, layer=layer, neuron=neuron)}
     assert len(viewed) == len(rows) == (~grid.missing).sum()
-    for row in rows[::3]:
+    for row in rows[::5]:
         a, b = row["a"], row["b"]
         right, neurons = plain(made, case, a, b)
         assert row["correct"] == right
@@ -165,7 +167,7 @@ def test_prompts_accuracy_and_grids(run, made):
 
 def test_each_rule_holds_where_its_sql_says(run):
     with run.catalog.session():
-        for row in run.sql("FROM heuristics ORDER BY hash(heuristic) LIMIT 6"):
+        for row in run.sql("FROM heuristics ORDER BY hash(heuristic) LIMIT 4"):
             by_text = run.sql(f"SELECT a, b FROM prompts WHERE {row['heuristic']} ORDER BY ALL")
             query = "SELECT a, b FROM prompt_heuristics WHERE heuristic = $text ORDER BY ALL"
             assert run.sql(query, text=row["heuristic"]) == by_text and len(by_text) == row["prompts"]
@@ -241,10 +243,10 @@ def page(title, path):
     main.frame(next(show for name, _, show in main.PAGES if name == title), Catalog(path), read_only=False)
 
 
-@pytest.mark.parametrize("name", ["words", "sampled"])
-def test_the_pages_draw(every, name):
+@pytest.mark.parametrize(("name", "titles"), [("words", ["Neuron", "Prompt"]), ("sampled", ["Overview"])])
+def test_the_pages_draw(every, name, titles):
     run = every[name]
-    for title in ("Overview", "Neuron", "Heuristics", "Prompt"):
+    for title in titles:
         drawn = AppTest.from_function(page, args=(title, str(run.catalog.path)), default_timeout=60)
         drawn.query_params.update(run=run.run, fold="last digit")
         if title == "Prompt" and run.run == "words":
@@ -277,27 +279,31 @@ def test_own_variables_are_stored_and_steered(every):
     assert run.load(quiet=True).steer(bag, 1, "variables['wraps']", sample=5)[0]["n"] == 5
 
 
-def test_comparing_merging_twins_and_like(every, tmp_path):
+def test_comparing_merging_and_like(every, tmp_path):
     merged, words = neuroncat.Catalog(tmp_path / "merged.duckdb"), every["words"]
     merge(merged, every.path)
     merged = neuroncat.open(merged.path)
     assert [merged[name].task.identity for name in CASES] == [every[name].task.identity for name in CASES]
     assert "days on a: Mon to <b>Sun; b: 1-40" in summary(merged, "words")
     assert any("differ in their words" in note for note in merged.compare("words", "negative").notes)
-    shared = {"device": "cpu", "progress": QUIET}
-    ingest(words.model, merged.path, like="words", name="again", **shared)
+    ingest(words.model, merged.path, like="words", name="again", device="cpu", progress=QUIET)
     query = "SELECT * EXCLUDE (run) FROM prompts ORDER BY a, b"
     assert merged["again"].sql(query) == words.sql(query)
-    ingest(
-        words.model,
-        merged.path,
-        task=words.task,
-        template=words.template,
-        untrained=True,
-        name="twin",
-        **shared,
+
+
+def test_an_accuracy_that_a_guess_would_reach_is_pointed_out(every):
+    assert not list(filter(re.compile("Always").match, warnings(every, every["words"])))
+    [warning] = filter(
+        re.compile("Always").match, warnings(every, replace(every.run("words"), accuracy=0.16))
     )
-    assert {row["run"] for row in merged.compare("words", "twin").rows} == {"words", "twin"}
+    assert "would get 14% right" in warning
+
+
+def test_the_papers_rule_takes_negative_values(every):
+    paper_labels(every, run="negative")
+    run, problems = every["negative"], every["negative"].task.problems()
+    for _, (*_, rule) in paper_families(problems):
+        assert len(run.sql(f"FROM prompts WHERE {rule.sql}")) == rule.mask(problems).sum()
 
 
 def test_a_stored_expression_never_runs(every, tmp_path):

@@ -131,7 +131,7 @@ def _build(keys: dict[str, Any], sample: int | None, seed: int, trusted: bool) -
         defined.reshape(shape),
         {key: values.reshape(shape) for key, values in variables.items()},
         answers or None,
-        moduli if moduli or expression else _evident_modulus(**columns),
+        moduli if moduli or trusted or "moduli" in keys else _evident_modulus(**columns),
         expression,
         question,
         templates,
@@ -176,7 +176,7 @@ def _stated_moduli(keys: dict[str, Any], expression: str | None) -> tuple[int, .
 
 
 def _evident_modulus(a: np.ndarray, b: np.ndarray, result: np.ndarray) -> tuple[int, ...]:
-    """For a Python function, which cannot be read: whether its results are a sum or the like, wrapped round."""
+    """Where none can be read off, as from a Python function: whether the results are a sum or the like, wrapped round."""
     for plain in (a + b, a - b, b - a, a * b):
         modulus = int(np.gcd.reduce(plain - result))
         if 2 <= modulus <= MAX_MODULUS and np.array_equal(plain % modulus, result):

@@ -67,8 +67,7 @@ class SteeredVariable:
 
     def _result_of(self, said: str) -> int | None:
         """An answer's first token may hold the end of the prompt too, as in "=-"."""
-        if self.task.answers:
-            words = [word.strip() for word in self.task.answers]
+        if words := self.task.words("result"):
             return words.index(said.strip()) if said.strip() in words else None
         number = r"\W*?(-?[0-9]{1,18})" if self.task.has_negative_results else r"([0-9]{1,18})"
         return int(match[1]) if (match := re.fullmatch(number, said)) else None

@@ -187,9 +187,11 @@ def test_missing_weights_are_not_filled_at_random(tmp_path):
     [
         (["--operands", "99-0"], "reversed"),
         (["--operands", "0-99999999"], "too large"),
-        (["--operands", "-5-5"], "non-negative"),
+        (["--operands", "1000-9999"], "draw some with --sample"),
+        (["--result", "a + b", "--ops", "add"], "give --ops or --result, not both"),
+        (["--task", "missing.toml"], "cannot read missing.toml"),
         (["--operands", "0-0", "--ops", "div"], "fewer than two"),
-        (["--ops", "add,pow"], "unknown operator 'pow'"),
+        (["--ops", "add,pow"], "unknown operator or task 'pow'"),
         (["--template", "{a}+1="], "has no {b}"),
         (["--template", "{a}+{b}"], "ends in a number"),
         (["--template", "{a}+{b}=", "--ops", "mul"], "says add but the run is mul"),
