@@ -71,6 +71,15 @@ class Run:
         return self.weights.partition(":")[2] if self.untrained else self.weights
 
     @property
+    def dictionary(self) -> str | None:
+        return None
+
+    @property
+    def unit(self) -> str:
+        """What the run's `neuron` numbers count."""
+        return "feature" if self.dictionary else "neuron"
+
+    @property
     def shape(self) -> tuple[int, int]:
         return self.layers, self.neurons_per_layer
 
