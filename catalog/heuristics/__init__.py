@@ -11,7 +11,7 @@ from typing import Any
 
 from neuroncat.catalog.heuristics.conditions import Heuristic, Term
 from neuroncat.catalog.heuristics.cycles import Residues, Wave
-from neuroncat.catalog.heuristics.terms import Digits, OneOf, Range
+from neuroncat.catalog.heuristics.plain_terms import Digits, OneOf, Range
 
 __all__ = [
     "Digits",

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cache, reduce
+from itertools import repeat
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from neuroncat.catalog.tasks.variables import VARIABLES
 
 MAX_TERMS = 4
 OWN_VARIABLE = re.compile(r"[a-z][a-z0-9_]*")
+WHOLE = int, np.integer
 MOST_LISTED = 6  # words; a longer stretch is told by its ends
 
 
@@ -109,7 +111,7 @@ class Term(ABC):
             raise NeuroncatError(f"{self!r} is not a valid term: {reason}")
 
     def _require_whole(self, *numbers: object) -> None:
-        whole = all(isinstance(number, int | np.integer) for number in numbers)
+        whole = all(map(isinstance, numbers, repeat(WHOLE)))
         self._require(whole, "it needs whole numbers")
 
 

@@ -16,8 +16,6 @@ import numpy as np
 from neuroncat.catalog.heuristics.conditions import Term, either, number_columns, one_of
 from neuroncat.catalog.tasks.variables import VARIABLES
 
-MAX_MODULUS = 10_000
-
 
 @dataclass(frozen=True)
 class Cyclic(Term):
@@ -27,7 +25,7 @@ class Cyclic(Term):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_whole(self.modulus)
-        self._require(2 <= self.modulus <= MAX_MODULUS, f"its modulus must be from 2 to {MAX_MODULUS:,}")
+        self._require(2 <= self.modulus <= 10_000, "its modulus must be from 2 to 10,000")
         if self._is_difference:
             object.__setattr__(self, "signed", True)
 
@@ -42,10 +40,14 @@ class Cyclic(Term):
         """The first and last remainder, if the SQL names a stretch of them. It may go round through 0."""
 
     def holds(self, values: np.ndarray) -> np.ndarray:
-        members, window = self._members, self._window
         # A negative remainder counts from the end of the table. Unsigned, only NOT BETWEEN is true of it.
-        below = members if self.signed else np.full(self.modulus, bool(window and window[0] > window[1]))
-        return np.concatenate([members, below])[np.fmod(values, self.modulus)]
+        table = np.zeros(2 * self.modulus, dtype=bool)
+        table[: self.modulus] = self._members
+        if self.signed:
+            table[self.modulus :] = table[: self.modulus]
+        elif (window := self._window) and window[0] > window[1]:
+            table[self.modulus :] = True
+        return table[np.fmod(values, self.modulus)]
 
     def below_zero(self) -> Self:
         return replace(self, signed=True)
@@ -99,6 +101,7 @@ class Residues(Cyclic):
 
     @property
     def _window(self) -> tuple[int, int] | None:
+        """Where the residues form one stretch that is too long to list."""
         if self.modulus <= 10 or len(self.residues) < 4 or len(self._starts) > 1:
             return None
         return self._starts[0], (self._starts[0] + len(self.residues) - 1) % self.modulus

@@ -17,23 +17,32 @@ from neuroncat.ingest.labels.groups import Grouping, Groups
 
 MOST_GROUPS = 1000
 LEAST_PER_GROUP = 8  # prompts, on average
+LEAST_KNOWN = 0.9  # of the held-out prompts, must be in a group that has fitting ones
 
 
-def written_groupings(written: np.ndarray) -> list[Grouping]:
+def written_groupings(written: np.ndarray, unseen: np.ndarray | None = None) -> list[Grouping]:
     """From the tokens before a place, [prompts, positions], aligned on the right and -1 where there is none.
 
     One group for each distinct text, if there are few enough. Long answers have too many, and get several
     groupings whose effects add: by how the text begins, by how it ends, and by each token. All know its length.
+
+    `unseen` marks held-out prompts that have sampled values of their own. A text that copies an operand then tells the
+    fitting values apart, last digit and all, and says nothing of the others. Such a grouping is passed over too.
     """
+
+    def suits(grouping: Grouping, most: int) -> bool:
+        known = np.ones(1) if unseen is None else np.isin(grouping.codes[unseen], grouping.codes[~unseen])
+        return len(grouping) <= most and known.sum() >= LEAST_KNOWN * len(known)
+
     most, lengths = min(MOST_GROUPS, len(written) // LEAST_PER_GROUP), (written >= 0).sum(1)
-    if len(whole := Grouping.by(lengths, *written.T)) <= most or written.shape[1] < 2:
+    if suits(whole := Grouping.by(lengths, *written.T), most) or written.shape[1] < 2:
         return [whole.commonest(MOST_GROUPS)]
     width = written.shape[1]
     from_left = np.take_along_axis(written, (np.arange(width) - lengths[:, None]) % width, axis=1)
     groupings = [Grouping.by(lengths, column).commonest(MOST_GROUPS) for column in written.T]
     for columns in (from_left.T, written.T[::-1]):
         stretches = (Grouping.by(lengths, *columns[:count]) for count in range(2, width))
-        groupings += [grouping for grouping in stretches if len(grouping) <= most // 2][-1:]
+        groupings += [grouping for grouping in stretches if suits(grouping, most // 2)][-1:]
     return groupings
 
 

@@ -87,7 +87,7 @@ def place_groups(
     """The book's groupings on the prompts that have a place, then those by the tokens written before it."""
     groupings, by_written = (
         book.groupings if fine else book.groupings[: book.coarse],
-        written_groupings(written),
+        written_groupings(written, held_out[having] if book.sampled else None),
     )
     codes = [
         *(grouping.codes[having] for grouping in groupings),

@@ -16,7 +16,7 @@ from neuroncat.catalog.tasks.task import Problems, Task
 from neuroncat.ingest.labels import control
 from neuroncat.ingest.labels.echoes import Written
 from neuroncat.ingest.labels.fitting import FittedLabels, Fitter, place_groups, resolution_of
-from neuroncat.ingest.labels.periods import waves_of
+from neuroncat.ingest.labels.periods import sinusoids_of
 from neuroncat.ingest.labels.regression import Moments
 from neuroncat.ingest.labels.rules import Rulebook
 
@@ -66,7 +66,7 @@ def fit_labels(
     book = Rulebook(problems, FAMILIES if rules is None else [listed_family("own", rules)])
     fitter = matrix_fitter(book, np.arange(len(problems)), held, tokens, grids.device)
     false_label_rate = control.calibrate(fitter, grids, seed)
-    waves, labels, periods = waves_of(book, fitter.groups, problems), list[Row](), list[Row]()
+    waves, labels, periods = sinusoids_of(book, fitter.groups, problems), list[Row](), list[Row]()
     for first in range(0, grids.shape[1], UNITS_AT_ONCE):
         sums = fitter.groups.sums(grids[:, first : first + UNITS_AT_ONCE])
         if not sums.squares.isfinite().all():

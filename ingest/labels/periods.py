@@ -30,12 +30,12 @@ LEAST_OF_VARIABLE = (
 )
 
 
-def waves_of(book: Rulebook, groups: Groups, problems: Problems) -> dict[str, "Waves"]:
+def sinusoids_of(book: Rulebook, groups: Groups, problems: Problems) -> dict[str, "Sinusoids"]:
     """For a, b and the result, on the problems of one place."""
-    return {variable: Waves(book, groups, variable, problems[variable]) for variable in PLAIN_VARIABLES}
+    return {variable: Sinusoids(book, groups, variable, problems[variable]) for variable in PLAIN_VARIABLES}
 
 
-class Waves:
+class Sinusoids:
     """A constant, a cosine and a sine in each third, for each period that fits the variable at one place."""
 
     def __init__(self, book: Rulebook, groups: Groups, variable: str, values: np.ndarray) -> None:

@@ -115,10 +115,12 @@ class Rulebook:
 
     def _candidates(self, families: list[Family], shape_numbers: Iterator[int]) -> Iterator[Candidate]:
         """The families' rules that hold on some prompts and not on all. It adds the groupings that they need."""
-        by_shape: dict[tuple[Family, Hashable], list[Heuristic]] = defaultdict(list)
+        by_shape: dict[tuple[Family, Hashable], list[Heuristic]] = {}
         for family in families:
+            own = defaultdict[Hashable, list[Heuristic]](list)
             for heuristic in family.on(self.problems):
-                by_shape[family, tuple(term.shape for term in heuristic.terms)].append(heuristic)
+                own[tuple([term.shape for term in heuristic.terms])].append(heuristic)
+            by_shape |= {(family, shape): heuristics for shape, heuristics in own.items()}
         needed = {key: self._needed(heuristics) for key, heuristics in by_shape.items()}
         finest_first = sorted(
             needed, key=lambda key: -len(needed[key])

@@ -20,7 +20,7 @@ from neuroncat.ingest.labels import control
 from neuroncat.ingest.labels.echoes import Written
 from neuroncat.ingest.labels.fitting import FLOAT32_NOISE, FittedLabels, Fitter, place_groups, resolution_of
 from neuroncat.ingest.labels.groups import Groups, Sums
-from neuroncat.ingest.labels.periods import waves_of
+from neuroncat.ingest.labels.periods import sinusoids_of
 from neuroncat.ingest.labels.regression import Moments
 from neuroncat.ingest.labels.rules import Rulebook
 from neuroncat.ingest.progress import Advance
@@ -143,7 +143,7 @@ class PlaceLabeller:
         groups, problems = self.record.groups, self.prompts.problems.take(self.record.having)
         fitter = Fitter(self.book, Written(groups), fine=False)
         fitter.chance = self.fine.chance
-        waves = waves_of(self.book, groups, problems)
+        waves = sinusoids_of(self.book, groups, problems)
         labels, statistics = [], []
         together = 1 if groups.device.type == "cpu" else 2  # layers; a GPU is idle on less
         for first in range(0, len(self.record.sums), together):

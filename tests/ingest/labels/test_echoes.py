@@ -10,7 +10,7 @@ import torch
 from neuroncat.catalog.tasks.definitions import make_task
 from neuroncat.ingest.labels.echoes import Written
 from neuroncat.ingest.labels.fitting import Fitter, place_groups
-from neuroncat.ingest.labels.periods import Waves
+from neuroncat.ingest.labels.periods import Sinusoids
 from neuroncat.ingest.labels.regression import Moments
 from neuroncat.ingest.labels.rules import Rulebook
 
@@ -81,5 +81,5 @@ def test_the_written_tens_digit_gives_no_period():
     book, problems, _, fitter = setting("add", 99, 1, 0)
     neurons = torch.tensor(np.c_[problems.result // 10 % 2, problems.result % 10 < 5])
     moments = Moments(fitter.written, fitter.groups.sums(neurons))
-    period = Waves(book, fitter.groups, "result", problems.result).strongest(moments)[0]
+    period = Sinusoids(book, fitter.groups, "result", problems.result).strongest(moments)[0]
     assert period[0].isnan() and period[1] == 10

@@ -14,7 +14,7 @@ from neuroncat.catalog.tasks.halves import split
 from neuroncat.ingest.labels.control import calibrate
 from neuroncat.ingest.labels.echoes import Written
 from neuroncat.ingest.labels.fitting import NEAR_COPY, Fitter, place_groups
-from neuroncat.ingest.labels.periods import Waves
+from neuroncat.ingest.labels.periods import Sinusoids
 from neuroncat.ingest.labels.regression import Moments
 from neuroncat.ingest.labels.rules import Rulebook
 
@@ -206,11 +206,11 @@ def test_planted_periods_and_phases_come_back_and_a_ramp_has_none():
         problems.result,
     ]
     moments = Moments(fitter.written, fitter.groups.sums(torch.tensor(np.array(neurons).T)))
-    period, phase, share = Waves(book, fitter.groups, "result", problems.result).strongest(moments)
+    period, phase, share = Sinusoids(book, fitter.groups, "result", problems.result).strongest(moments)
     assert torch.stack([period, phase], 1)[:-1] == pytest.approx(np.array(waves), abs=0.01)
     assert share[:-1] == pytest.approx(1, abs=1e-3)
     assert period[-1].isnan()
-    assert Waves(book, fitter.groups, "a", problems.a).strongest(moments)[0].isnan().all()
+    assert Sinusoids(book, fitter.groups, "a", problems.a).strongest(moments)[0].isnan().all()
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
@@ -232,19 +232,19 @@ def test_bumps_steps_and_ramps_have_no_period(operator):
     ]
     moments = Moments(fitter.written, fitter.groups.sums(torch.tensor(np.array(neurons, dtype=float).T)))
     for variable in ("a", "b", "result"):
-        assert Waves(book, fitter.groups, variable, problems[variable]).strongest(moments).isnan().all()
+        assert Sinusoids(book, fitter.groups, variable, problems[variable]).strongest(moments).isnan().all()
 
 
 def test_a_period_is_found_among_too_many_results_to_group_by_value():
     problems, book, fitter = setting("mul")
     moments = Moments(fitter.written, fitter.groups.sums(torch.tensor(problems.result[:, None] % 7 == 0)))
-    assert Waves(book, fitter.groups, "result", problems.result).strongest(moments)[0] == 7
+    assert Sinusoids(book, fitter.groups, "result", problems.result).strongest(moments)[0] == 7
 
 
 def test_a_comb_has_its_own_period_rather_than_a_harmonic():
     problems, book, fitter = setting()
     combs = problems.result[:, None] % 10 == np.arange(10)
     moments = Moments(fitter.written, fitter.groups.sums(torch.tensor(combs)))
-    period, phase, _ = Waves(book, fitter.groups, "result", problems.result).strongest(moments)
+    period, phase, _ = Sinusoids(book, fitter.groups, "result", problems.result).strongest(moments)
     assert period.tolist() == [10] * 10
     assert (phase.round() % 10).tolist() == list(range(10))

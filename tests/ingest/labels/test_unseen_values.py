@@ -110,6 +110,13 @@ def test_planted_rules_in_every_column_come_back_beside_random_levels():
         ), rule
 
 
+def test_leading_digits_that_tell_the_fitting_values_apart_do_not_hide_the_last():
+    problems = make_task("larger", operands="1000-9999", sample=10_000).problems()
+    written, rule = problems.result[:, None] // [1000, 100, 10] % 10, Residues("result", 10, (3, 4, 5))
+    [label] = fit_labels(Heuristic.of(rule).mask(problems), problems, [rule], written=written).labels
+    assert label["coefficient"] == pytest.approx(1, abs=0.01)
+
+
 def test_groups_follow_the_sample_and_not_the_range():
     book = Rulebook(make_task("add", operands=(10**8, 10**9 - 1), sample=2000).problems())
     assert sum(map(len, book.groupings[: book.coarse])) < 1500

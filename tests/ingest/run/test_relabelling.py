@@ -25,6 +25,15 @@ class Listener(Progress):
         self.heard = message
 
 
+@pytest.fixture(scope="module", autouse=True)
+def few_families():
+    """Listing all the others' rules would take most of these tests' time."""
+    every = FAMILIES[:]
+    FAMILIES[:] = [family for family in every if family.name in ("range", "value", "carry", "both_operands")]
+    yield
+    FAMILIES[:] = every
+
+
 @pytest.fixture(scope="module")
 def model():
     return planted.model(NEURONS, {0: 3})
