@@ -44,7 +44,7 @@ class Strata:
 
     def top_up(self, rules: np.ndarray, most: int) -> None:
         """Bring these rules, in turn, to enough prompts on each side, while `most` more prompts in all allow it."""
-        taken = self.sampled.any(0)
+        taken = np.asarray(self.sampled.any(0))
         most += taken.sum()
         for rule in rules:
             sides = self.holds[rule], ~self.holds[rule]

@@ -45,7 +45,7 @@ class UnseenValues:
         levels, rule = neuron.double() @ self._inverse, rule.double()
         score, spread = score - (levels * rule).sum(1), torch.zeros_like(score)
         for own, weights in zip(levels.split(self._sizes, 1), rule.split(self._sizes, 1), strict=True):
-            if own.shape[1] > 1:
+            if own.shape[1] > 1 and len(own):
                 ranks = own.argsort(dim=1, stable=True).argsort(dim=1).double()
                 centred, size = weights - weights.mean(1, keepdim=True), own.std(1)
                 score = score + size * (ranks * centred).sum(1) / ranks.std(1)

@@ -9,6 +9,7 @@ from scipy.stats import ranksums
 
 from neuroncat import NeuroncatError
 from neuroncat.catalog.heuristics import Heuristic, Range, Residues
+from neuroncat.catalog.heuristics.families import FAMILIES
 from neuroncat.catalog.tasks.definitions import make_task
 from neuroncat.catalog.tasks.halves import split
 from neuroncat.ingest import fit_labels
@@ -118,7 +119,10 @@ def test_leading_digits_that_tell_the_fitting_values_apart_do_not_hide_the_last(
 
 
 def test_groups_follow_the_sample_and_not_the_range():
-    book = Rulebook(make_task("add", operands=(10**8, 10**9 - 1), sample=2000).problems())
+    book = Rulebook(
+        make_task("add", operands=(10**8, 10**9 - 1), sample=2000).problems(),
+        [each for each in FAMILIES if not each.fine],
+    )
     assert sum(map(len, book.groupings[: book.coarse])) < 1500
 
 

@@ -29,7 +29,7 @@ class Listener(Progress):
 def few_families():
     """Listing all the others' rules would take most of these tests' time."""
     every = FAMILIES[:]
-    FAMILIES[:] = [family for family in every if family.name in ("range", "value", "carry", "both_operands")]
+    FAMILIES[:] = [family for family in every if family.name in ("range", "modulo", "carry")]
     yield
     FAMILIES[:] = every
 
