@@ -9,23 +9,37 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.store.formats import Tabular, printable
 from neuroncat.catalog.store.paths import DEFAULT_PATH
 
 if TYPE_CHECKING:
     from neuroncat.catalog.store.reader import Catalog
-    from neuroncat.catalog.store.rows import Rows
 
 
 class Format(StrEnum):
     table = "table"
     csv = "csv"
     json = "json"
+    parquet = "parquet"
+    markdown = "markdown"
+    latex = "latex"
+
+
+def check_printable(form: str) -> str:
+    """Before the work, which may take hours."""
+    if form == Format.parquet and sys.stdout.isatty():
+        raise NeuroncatError(
+            "Parquet is not text: send it to a file, as in `--format parquet > rows.parquet`"
+        )
+    return form
 
 
 DB = DEFAULT_PATH
 Db = Annotated[Path, Option("--db", metavar="FILE", help="The catalog.")]
 RunOption = Annotated[str | None, Option("--run", metavar="RUN", help="Needed if the catalog holds several.")]
-FormatOption = Annotated[Format, Option("--format", case_sensitive=False, help="How to print the rows.")]
+FormatOption = Annotated[
+    Format, Option("--format", case_sensitive=False, callback=check_printable, help="How to print the rows.")
+]
 Place = Annotated[int, Option(help="The answer token, counted from the end: 0 is the last.")]
 Device = Annotated[
     str | None, Option(help="cpu, cuda, cuda:1, or auto to spread the model. Default: CUDA if present.")
@@ -54,14 +68,12 @@ def open_catalog(path: Path) -> "Catalog":
     return Catalog(path)
 
 
-def show(rows: "Rows", form: Format) -> None:
-    sys.stdout.write(
-        {Format.table: rows.to_table, Format.csv: rows.to_csv, Format.json: rows.to_json}[form]()
-    )
+def show(rows: Tabular, form: str) -> None:
+    sys.stdout.flush()
+    rows.write(sys.stdout.buffer, check_printable(form))
+    sys.stdout.flush()  # here, a pipe that was closed early ends the command quietly
 
 
 def say(message: str) -> None:
     """For what is not the result."""
-    from neuroncat.catalog.store.rows import printable
-
     print(printable(message), file=sys.stderr)

@@ -1,16 +1,14 @@
-"""Rows of results, their printed forms, and the HTML in which a notebook shows any result."""
+"""Rows of results, and the HTML in which a notebook shows any result."""
 
-import csv
-import io
-import json
-import math
 from collections.abc import Iterable, Sequence
-from decimal import Decimal
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+from neuroncat.catalog.store.formats import Pages, Tabular, printable, shown
+
 if TYPE_CHECKING:
     import pandas as pd
+    import pyarrow as pa
 
     from neuroncat.catalog.store.grids import Grid
 
@@ -20,7 +18,7 @@ LONGEST_REPR = 200
 _NO_MATH = "tex2jax_ignore mathjax_ignore"  # or Jupyter would typeset any text between dollar signs
 
 
-class Rows(list[Row]):
+class Rows(list[Row], Tabular):
     """A list of dicts that knows its columns even when it is empty."""
 
     def __init__(self, rows: Iterable[Row] = (), columns: Sequence[str] | None = None) -> None:
@@ -32,27 +30,13 @@ class Rows(list[Row]):
 
         return pd.DataFrame(list(self), columns=self.columns)
 
-    def to_json(self) -> str:
-        return json.dumps(_jsonable(list(self)), indent=2, ensure_ascii=False, default=str) + "\n"
+    def pages(self) -> tuple[list[str], Pages]:
+        return self.columns, [[[row.get(column) for column in self.columns] for row in self]]
 
-    def to_csv(self) -> str:
-        """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-        out = io.StringIO()
-        lines: list[list[Any]] = [
-            self.columns,
-            *([row.get(column) for column in self.columns] for row in self),
-        ]
-        csv.writer(out, lineterminator="\n").writerows([_inert(value) for value in line] for line in lines)
-        return out.getvalue()
+    def arrow(self) -> "pa.RecordBatchReader":
+        import pyarrow as pa
 
-    def to_table(self) -> str:
-        from tabulate import tabulate
-
-        cells = [[_shown(row.get(column)) for column in self.columns] for row in self]
-        numeric = [any(isinstance(row.get(name), float | int) for row in self[:50]) for name in self.columns]
-        align = ["right" if number else "left" for number in numeric] if self else None
-        headers = [printable(column) for column in self.columns]
-        return tabulate(cells, headers, disable_numparse=True, colalign=align) + "\n"
+        return pa.table({column: [row.get(column) for row in self] for column in self.columns}).to_reader()
 
     def __repr__(self) -> str:
         first = f"first {self[0]}" if self else f"columns {', '.join(self.columns) or 'unknown'}"
@@ -60,7 +44,7 @@ class Rows(list[Row]):
 
     def _repr_html_(self) -> str:
         def line(tag: str, values: Iterable[Any]) -> str:
-            return "<tr>" + "".join(f"<{tag}>{escape(_shown(value))}</{tag}>" for value in values) + "</tr>"
+            return "<tr>" + "".join(f"<{tag}>{escape(shown(value))}</{tag}>" for value in values) + "</tr>"
 
         body = "".join(line("td", map(row.get, self.columns)) for row in self[:ROWS_SHOWN])
         table = f'<table class="{_NO_MATH}"><thead>{line("th", self.columns)}</thead><tbody>{body}</tbody></table>'
@@ -81,34 +65,3 @@ def html_block(*parts: "str | Rows | Grid") -> str:
         f'<pre class="{_NO_MATH}">{escape(part)}</pre>' if isinstance(part, str) else part._repr_html_()
         for part in parts
     )
-
-
-def printable(text: str) -> str:
-    """The text with line breaks and terminal control codes spelled out."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.4g}" if abs(value) < 1000 else f"{value:.1f}"
-    if isinstance(value, list):
-        return f"[{', '.join(repr(item) if isinstance(item, str) else _shown(item) for item in value)}]"
-    if isinstance(value, str) and value != value.strip(" "):
-        return repr(value)  # a token's space is part of it
-    return "" if value is None else printable(str(value))
-
-
-def _inert(value: Any) -> Any:
-    return (
-        f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
-    )
-
-
-def _jsonable(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _jsonable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_jsonable(item) for item in value]
-    if isinstance(value, float | Decimal):
-        return float(value) if math.isfinite(value) else None
-    return value
