@@ -89,13 +89,12 @@ def store_family(
             "each of these rules holds on all prompts or on none, or is in another family already"
         )
     fitter, false_label_rate = calibrated_fitter(catalog, run, place, book)
-    with progress.step("Fitting labels", 1):
-        taking = FittedGrids.cat(
-            [
-                some.take((is_new[some.labels.rule] & ~some.labels.is_echo).any(1))
-                for some in fit_stored(catalog, run, place, fitter)
-            ]
-        )
+    parts = []
+    with progress.step("Fitting labels", int(catalog.neuron_values(run, "is_top", place).sum())) as advance:
+        for some in fit_stored(catalog, run, place, fitter):
+            parts.append(some.take((is_new[some.labels.rule] & ~some.labels.is_echo).any(1)))
+            advance(len(some.addresses))
+    taking = FittedGrids.cat(parts)
     if len(taking.addresses):
         change = Relabelling(subject, place, book, fitter, taking)
         with subject.running() as runner:

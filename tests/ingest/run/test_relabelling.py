@@ -14,9 +14,9 @@ from neuroncat.catalog.heuristics.families import FAMILIES, Family
 from neuroncat.ingest import Subject, ingest, replay, store_family
 from neuroncat.ingest.progress import QUIET, Progress
 
-CHECKERED = Residues("a", 3, (0,)) & Residues("b", 4, (1, 2))
+CHECKERED = Range("a", 0, 4) & Residues("b", 4, (1, 2))
 STRIPED = Residues("a", 4, (3,)) & Residues("b", 3, (0, 1))
-NEURONS = [lambda a, b, _: 2 * (a % 3 == 0 and b % 4 in (1, 2)), lambda a, b, _: a % 4 == 3 and b % 3 < 2]
+NEURONS = [lambda a, b, _: 2 * (a <= 4 and b % 4 in (1, 2)), lambda a, b, _: a % 4 == 3 and b % 3 < 2]
 SETTINGS = {"operands": "0-15", "template": "bare", "top": 48, "name": "tiny", "progress": QUIET}
 
 
@@ -29,7 +29,7 @@ class Listener(Progress):
 def few_families():
     """Listing all the others' rules would take most of these tests' time."""
     every = FAMILIES[:]
-    FAMILIES[:] = [family for family in every if family.name in ("range", "modulo", "carry")]
+    FAMILIES[:] = [family for family in every if family.name in ("range", "carry")]
     yield
     FAMILIES[:] = every
 
@@ -94,7 +94,7 @@ def test_stored_labels_serve_bags_replay_and_sql_and_outlast_another_family(subj
         "SELECT a, b FROM prompt_heuristics WHERE heuristic = $text ORDER BY ALL", text=CHECKERED.sql
     )
     assert [tuple(row.values()) for row in holding] == [
-        (a, b) for a in range(0, 16, 3) for b in range(16) if b % 4 in (1, 2)
+        (a, b) for a in range(5) for b in range(16) if b % 4 in (1, 2)
     ]
     bag = save_bag(catalog, "new", compose.where(catalog, "family = 'mine'"))
     assert (0, 1, 0) in bag.neurons
