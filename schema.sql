@@ -305,13 +305,23 @@ CREATE TABLE paper_labels (
     score FLOAT NOT NULL
 );
 
--- A named set of one run's neurons.
+-- What a user wrote about a neuron.
+CREATE TABLE neuron_notes (
+    run VARCHAR NOT NULL,
+    layer INTEGER NOT NULL,
+    neuron INTEGER NOT NULL,
+    note VARCHAR NOT NULL
+);
+
+-- A named set of one run's neurons. An edit moves its results to a copy with the old members: an edition.
 CREATE TABLE bags (
     bag VARCHAR NOT NULL,               -- unique in the file
     run VARCHAR NOT NULL,
     recipe VARCHAR NOT NULL,            -- how it was made; only ever shown
     target VARCHAR,                     -- the prompts that it was made for, in words; they are in `bag_prompts`
-    created TIMESTAMP NOT NULL
+    created TIMESTAMP NOT NULL,
+    note VARCHAR,
+    edited_into VARCHAR                 -- for an edition, the bag that it became
 );
 
 CREATE TABLE bag_neurons (
@@ -332,6 +342,7 @@ CREATE TABLE bag_prompts (
 );
 
 -- An `experiment` is a hash of all that decides a result, so repeating one stores nothing twice.
+-- For a bag's result, a hash of the bag's name follows after a dash.
 CREATE TABLE ablations (
     experiment VARCHAR NOT NULL,
     bag VARCHAR NOT NULL,

@@ -13,6 +13,7 @@ from neuroncat.app.commands import (
     app_command,
     bag_commands,
     device_command,
+    edit_commands,
     label_commands,
     model_commands,
     run_commands,
@@ -31,6 +32,7 @@ cli = Typer(
 for group in (
     run_commands,
     bag_commands,
+    edit_commands,
     model_commands,
     label_commands,
     study_commands,

@@ -15,6 +15,10 @@ class CatalogBusyError(NeuroncatError):
     """Another program holds the catalog file."""
 
 
+class StaleError(NeuroncatError):
+    """The run or bag that an object stands for has been replaced or deleted."""
+
+
 class NeedsModelError(NeuroncatError):
     """The catalog alone cannot answer this; the same call in `neuroncat.ingest` can."""
 

@@ -9,7 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from neuroncat.catalog.bags import Bag, Neuron, applied_run, as_bag, designs, neuron_rows, saved_bag
+from neuroncat.catalog.bags import (
+    Bag,
+    Neuron,
+    applied_run,
+    as_bag,
+    designs,
+    neuron_rows,
+    saved_bag,
+    with_notes,
+)
 from neuroncat.catalog.errors import NeedsModelError, NeuroncatError
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows
@@ -79,7 +88,7 @@ def export(
 
 
 def document(catalog: Catalog, bag: Bag, run: Run) -> dict[str, Any]:
-    neurons = _neurons(catalog, run, list(bag.neurons))
+    neurons = with_notes(catalog, bag, _neurons(catalog, run, list(bag.neurons)))
     return {
         "version": BAG_VERSION,
         "model": run.model,
@@ -89,6 +98,7 @@ def document(catalog: Catalog, bag: Bag, run: Run) -> dict[str, Any]:
             "name": bag.name,
             "chosen_on": bag.run.run,
             "recipe": bag.recipe,
+            "note": bag.note,
             "target": bag.target,
             "target_pairs": [list(pair) for pair in sorted(bag.target_pairs)],
         },

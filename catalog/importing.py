@@ -9,6 +9,7 @@ from neuroncat.catalog.bags import Bag, Neuron
 from neuroncat.catalog.compose import of_neurons
 from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.export import BAG_VERSION
+from neuroncat.catalog.neuron_notes import checked
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.spreadsheets import read_sheet, read_text
 from neuroncat.catalog.tasks.axes import MAX_OPERAND
@@ -59,6 +60,12 @@ def _from_json(catalog: Catalog, path: Path, content: dict[str, Any], named: Run
         for row in content["neurons"]
     }
     bag = of_neurons(catalog, neurons, run, str(about["recipe"]))
+    notes = {
+        (row["layer"], row["neuron"]): checked(str(row["note"]))
+        for row in content["neurons"]
+        if row.get("note")
+    }
+    bag = replace(bag, note=checked(str(about.get("note") or "")), neuron_notes=notes)
     if run in same:  # elsewhere the neurons take the labels that they have there
         bag = replace(bag, neurons=neurons)
     same_range = all(getattr(run, key) == made[key] for key in ("operator", "operand_lo", "operand_hi"))

@@ -1,5 +1,6 @@
 """Writing to the catalog. Each function is one transaction, so its rows appear whole or not at all."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from itertools import count
@@ -11,13 +12,21 @@ from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.store import file
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row, Rows
-from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.store.runs import Run, identity_of
 from neuroncat.catalog.store.schema import tables_with
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 MAX_NAME = 200
+# For each kind of result, a table in which every one has a row.
+RESULT_KINDS = {
+    "ablations": "ablation",
+    "steering_results": "steering",
+    "replay_results": "replay",
+    "studies": "study",
+    "traces": "trace",
+}
 Tables = Mapping[str, "pa.Table | list[Row]"]
 
 
@@ -28,16 +37,54 @@ def write_run(catalog: Catalog, run: Run, tables: Tables, overwrite: bool = Fals
     """
     file.create(catalog.path)
     with catalog.session(write=True) as connection:
-        for old in catalog.runs():
-            if overwrite and (old.identity == run.identity or old.run == run.run):
-                delete_run(catalog, old.run)
-            elif old.identity == run.identity:
-                return old
+        runs = catalog.runs()
+        if not overwrite and (same := [old for old in runs if old.identity == run.identity]):
+            return same[0]
+        for old in replaced_by(run, runs) if overwrite else ():
+            delete_run(catalog, old.run)
         run = replace(run, run=free_name(run.run, {old.run for old in catalog.runs()}))
         insert(connection, "runs", [asdict(run)])
         for name, rows in tables.items():
             insert(connection, name, rows, run=run.run)
     return run
+
+
+def replaced_by(run: Run, runs: Iterable[Run]) -> list[Run]:
+    """Those that give way when this one is written with `overwrite`."""
+    return [old for old in runs if old.identity == run.identity or old.run == run.run]
+
+
+def belongings(catalog: Catalog, run: Run) -> str:
+    """What would go with a run, in words, such as "2 bags (odd, even), 1 ablation, 3 neuron notes"."""
+    with catalog.session():
+        bags = catalog.sql("FROM bags WHERE run = $run ORDER BY created, bag", run=run.run)
+        names, shown = {row["bag"] for row in bags}, [row["bag"] for row in bags if not row["edited_into"]]
+        results = [row for row in experiments(catalog) if row["run"] == run.run or row["bag"] in names]
+        notes = catalog.sql("SELECT layer FROM neuron_notes WHERE run = $run", run=run.run)
+    kinds = Counter(row["kind"] for row in results)
+    counts = {"bag": len(shown), **kinds, "neuron note": len(notes)}
+    parts = [
+        f"{number:,} {kind if number == 1 else 'studies' if kind == 'study' else kind + 's'}"
+        + (f" ({', '.join(shown)})" if kind == "bag" else "")
+        for kind, number in counts.items()
+        if number
+    ]
+    return ", ".join(parts) or "no bags or results"
+
+
+def experiments(catalog: Catalog) -> Rows:
+    """Every stored result, with its kind, and its run and bag if it has them."""
+    each = (
+        f"SELECT experiment, '{kind}' AS kind, run, {'bag' if name in tables_with('bag') else 'NULL'} AS bag FROM {name}"
+        for name, kind in RESULT_KINDS.items()
+        if name in tables_with("experiment")
+    )
+    return catalog.sql(" UNION ".join(each) + " ORDER BY kind, experiment")
+
+
+def result_name(experiment: str, bag: str | None) -> str:
+    """What an experiment is called under a bag's name, so that two bags can each have the same result."""
+    return experiment.partition("-")[0] + (f"-{identity_of({'bag': bag})[:8]}" if bag else "")
 
 
 def delete_run(catalog: Catalog, name: str) -> None:
@@ -81,6 +128,12 @@ def mark_grids(connection: Connection, run: str) -> None:
     )
 
 
+def update(connection: Connection, name: str, values: Row, **equal: Any) -> None:
+    """Set some columns of the rows whose other columns have these values."""
+    changed = table(name, *map(column, values)).update().values(values)
+    connection.execute(changed.where(*(column(key) == value for key, value in equal.items())))
+
+
 def remove(connection: Connection, name: str, **equal: Any) -> None:
     """Delete the rows whose columns have these values."""
     connection.execute(delete(table(name)).where(*(column(key) == value for key, value in equal.items())))
@@ -95,9 +148,8 @@ def remove_everywhere(connection: Connection, **equal: str) -> None:
 def free_name(name: str, taken: Iterable[str]) -> str:
     """The name, or the first of name-2, name-3, ... that is not taken."""
     taken = set(taken)
-    return next(
-        new for number in count(1) if (new := f"{name}-{number}" if number > 1 else name) not in taken
-    )
+    endings = ("" if number == 1 else f"-{number}" for number in count(1))
+    return next(new for end in endings if (new := name[: MAX_NAME - len(end)] + end) not in taken)
 
 
 def check_name(name: str, of: str) -> None:

@@ -95,18 +95,23 @@ def shrink(
 ) -> None:
     """Save the fewest of a bag's first neurons whose removal does a given harm, and ablate them."""
     from neuroncat.catalog.bags import check_bag_name, load_bag, save_bag
+    from neuroncat.catalog.rescue import store
+    from neuroncat.catalog.store.file import check_can_store
+    from neuroncat.catalog.writer import write_run
 
     catalog = open_catalog(db)
+    check_can_store(catalog.path)
     check_bag_name(catalog, new, overwrite)
     whole = load_bag(catalog, name)
     from neuroncat.ingest import Subject, ablate, shrink
 
     subject = Subject(catalog, whole.run, model, device=device)
-    smaller = save_bag(
+    found = shrink(catalog, whole, fall, on=on, sample=sample, seed=seed, subject=subject)
+    smaller = store(
         catalog,
-        new,
-        shrink(catalog, whole, fall, on=on, sample=sample, seed=seed, subject=subject),
-        overwrite,
+        "bag",
+        lambda target: save_bag(target, new, found, overwrite),
+        lambda spare: write_run(spare, whole.run, {}),
     )
     say(f"Saved bag {new}: the first {len(smaller):,} of {len(whole):,} neurons. On held-out prompts:")
     show(ablate(catalog, smaller, on=on, sample=sample, seed=seed, subject=subject), form)
@@ -142,6 +147,7 @@ def list_(form: FormatOption = Format.table, db: Db = DB) -> None:
 def show_(name: BagName, form: FormatOption = Format.table, db: Db = DB) -> None:
     """Show a bag's neurons and, in a table, its coverage of the grid."""
     from neuroncat.catalog.bags import coverage, load_bag, show_bag
+    from neuroncat.catalog.bags.editing import editions
     from neuroncat.catalog.store.rows import printable
 
     catalog = open_catalog(db)
@@ -151,6 +157,10 @@ def show_(name: BagName, form: FormatOption = Format.table, db: Db = DB) -> None
         grid = coverage(catalog, loaded)
         counts = grid.values[~grid.missing]
         print(printable(f"Run {loaded.run.run}; made from: {loaded.recipe}"))
+        for line in loaded.note.splitlines():
+            print(printable(f"Note: {line}"))
+        for row in editions(catalog, name):
+            print(printable(f"Earlier results are under {row['bag']}, which has {row['neurons']:,} neurons."))
         print(
             f"Its labels are active on {(counts > 0).mean():.0%} of prompts,"
             f" from {counts.min():.0f} to {counts.max():.0f} on each."
@@ -160,7 +170,7 @@ def show_(name: BagName, form: FormatOption = Format.table, db: Db = DB) -> None
 
 @bag.command()
 def delete(name: BagName, db: Db = DB) -> None:
-    """Remove a bag and its results."""
+    """Remove a bag, its editions and their results."""
     from neuroncat.catalog.bags import delete_bag
 
     delete_bag(open_catalog(db), name)

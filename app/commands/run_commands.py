@@ -136,19 +136,26 @@ def summary(run: RunOption = None, db: Db = DB) -> None:
 @commands.command()
 def merge(
     files: Annotated[list[Path], Argument(help="Other catalogs.")],
+    overwrite: Annotated[
+        bool,
+        Option("--overwrite", help="Replace older runs of the same name or settings, and repeated results."),
+    ] = False,
     form: FormatOption = Format.table,
     db: Db = DB,
 ) -> None:
     """Add other catalogs' runs, bags and results to this one. Safe to repeat."""
     from neuroncat.catalog.merge import merge
 
-    show(merge(open_catalog(db), *files), form)
+    show(merge(open_catalog(db), *files, overwrite=overwrite), form)
 
 
 @commands.command()
 def delete(run: Annotated[str, Argument(help="The run's name.")], db: Db = DB) -> None:
     """Remove a run, with its bags and results."""
-    from neuroncat.catalog.writer import delete_run
+    from neuroncat.catalog.writer import belongings, delete_run
 
-    delete_run(open_catalog(db), run)
-    say(f"Deleted run {run}.")
+    catalog = open_catalog(db)
+    with catalog.session(write=True):
+        had = belongings(catalog, catalog.run(run))
+        delete_run(catalog, run)
+    say(f"Deleted run {run}, which had {had}.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING
 
+from neuroncat.catalog import neuron_notes
 from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.folds import Fold
@@ -54,6 +55,15 @@ class BoundNeuron:
         """The activations that its labels predict."""
         return self.catalog.predicted_grid(self.layer, self.neuron, self.place, self.run)
 
+    @property
+    def note(self) -> str:
+        """What a user wrote about it. All its places share the note."""
+        return neuron_notes.notes_of(self.catalog, self.run).get((self.layer, self.neuron), "")
+
+    def set_note(self, text: str) -> None:
+        """Write its note in place of the last. An empty text removes it."""
+        neuron_notes.set_note(self.catalog, self.layer, self.neuron, text, self.run)
+
     def similar(self) -> Rows:
         """The top neurons of this place whose grids correlate best with its own, in either polarity."""
         return similar(self.catalog, self.layer, self.neuron, self.place, self.run)
@@ -73,7 +83,12 @@ class BoundNeuron:
     def _repr_html_(self) -> str:
         found = self._portrait()
         labels = Rows(found.labels, ["active_when", "family", "explained", "is_echo"])
-        return html_block(self._headline(labels), found.grid or "Its grid is not stored.", labels)
+        return html_block(
+            self._headline(labels),
+            *filter(None, [self.note]),
+            found.grid or "Its grid is not stored.",
+            labels,
+        )
 
     def _headline(self, labels: Rows) -> str:
         primary = (f"active when {label['active_when']}" for label in labels if label["is_primary"])

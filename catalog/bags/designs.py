@@ -15,6 +15,7 @@ from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.runs import Run, identity_of
 from neuroncat.catalog.tasks.task import Problems
+from neuroncat.catalog.writer import result_name
 
 Mode = Literal["mean", "zero", "clamp", "scale"]
 ARMS = ("bag", "random", "like_effect")
@@ -41,8 +42,8 @@ class Design:
     def experiment(self) -> str:
         prompts = [self.problems.a.tolist(), self.problems.b.tolist(), self.matches.tolist()]
         values = [float(self.values[neuron]) for neuron in self.arms["bag"]]
-        what = [self.bag.name, self.run.identity, self.mode, values, self.sizes, self.arms, prompts]
-        return identity_of({"ablation": what})[:12]
+        what = [self.run.identity, self.mode, values, self.sizes, self.arms, prompts]
+        return result_name(identity_of({"ablation": what})[:12], self.bag.name)
 
 
 def design(

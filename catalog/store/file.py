@@ -7,6 +7,7 @@ So no connection can reach another file, and the built-in functions and our own 
 """
 
 import os
+import re
 import tempfile
 import threading
 import time
@@ -43,6 +44,7 @@ def connect(path: Path, write: bool = False) -> Iterator[Connection]:
     if not path.is_file():
         raise NeuroncatError(f"there is no catalog at {path}: make one with `neuroncat ingest`")
     if write:
+        _check_path(path)
         with connect(path):  # opening for writing can change a file, so first see that it is ours
             pass
     with _TURN, tempfile.TemporaryDirectory(prefix="neuroncat-") as spill:
@@ -76,19 +78,50 @@ def create(path: Path) -> None:
     """Make an empty catalog unless the path exists. A half-made file never has the catalog's name."""
     if path.exists():
         return
+    with _draft(path, schema.text()) as draft:
+        try:
+            os.link(draft, path.resolve())  # unlike a rename, it never replaces a rival's file
+        except OSError:
+            if not path.exists():  # a file system without links, such as a mounted cloud drive
+                draft.rename(path.resolve())
+
+
+def check_can_store(path: Path) -> None:
+    """Fail now, before hours of work, if a catalog could not be written here. A busy file may be free by then."""
+    with _draft(path, "SELECT 1"):
+        pass
+
+
+def _check_path(path: Path) -> None:
     paths.check_writable(path)
+    if "?" in str(path.resolve()):  # DuckDB takes the rest for a URL's query, and misplaces its log
+        raise NeuroncatError(f"cannot write to {path.resolve()}: DuckDB needs a path without a '?'")
+
+
+@contextmanager
+def _draft(path: Path, statements: str) -> Iterator[Path]:
+    """A new DuckDB file beside the path or, if that is a link, beside its target."""
+    _check_path(path)
     try:
-        with tempfile.TemporaryDirectory(prefix=".neuroncat-", dir=path.parent) as folder:
+        with tempfile.TemporaryDirectory(prefix=".neuroncat-", dir=path.resolve().parent) as folder:
             draft = Path(folder) / "draft.duckdb"
             with duckdb.connect(draft) as raw:
-                raw.execute(f"BEGIN; {schema.text()}; COMMIT; CHECKPOINT")
-            try:
-                os.link(draft, path)  # unlike a rename, it never replaces a rival's file
-            except OSError:
-                if not path.exists():  # a file system without links, such as a mounted cloud drive
-                    draft.rename(path)
+                raw.execute(f"BEGIN; {statements}; COMMIT; CHECKPOINT")
+            yield draft
     except (OSError, duckdb.Error) as error:
-        raise NeuroncatError(f"cannot create {path}: {first_line(error)}") from error
+        raise NeuroncatError(f"cannot write to {path}: {_obstacle(error) or first_line(error)}") from error
+
+
+def _obstacle(error: BaseException) -> str | None:
+    """What is in the way, if that is neither the file's content nor another program."""
+    if re.search(r"set lock.*: .*(not supported|No locks available|not implemented)", str(error)):
+        return (
+            "its file system has no locks, which DuckDB needs: use a local disk, and copy the file afterwards"
+        )
+    found = re.search(
+        r"Permission denied|Read-only file system|No space left on device|quota exceeded", str(error)
+    )
+    return found[0].lower() if found else None
 
 
 @contextmanager
@@ -118,6 +151,8 @@ def _attach(path: Path, write: bool, spill: str) -> duckdb.DuckDBPyConnection:
             return raw
         except duckdb.Error as error:
             raw.close()
+            if obstacle := _obstacle(error):
+                raise NeuroncatError(f"cannot open {path}: {obstacle}") from error
             if not any(sign in str(error) for sign in ("set lock", "handle conflict", "already open")):
                 raise NeuroncatError(
                     f"{path} is not a neuroncat catalog, or is damaged: {first_line(error)}"

@@ -22,8 +22,12 @@ def stamp(path: Path) -> tuple[tuple[int, ...], ...]:
 
 def check_writable(path: Path) -> None:
     """Fail now, before hours of work, if a result could not be saved here."""
+    if path.is_symlink():
+        path = Path(os.path.realpath(path))
     if path.is_dir():
         raise NeuroncatError(f"cannot write to {path}: it is a folder")
+    if path.is_symlink():
+        raise NeuroncatError(f"cannot write to {path}: it is a link that leads back to itself")
     if not path.parent.is_dir():
         raise NeuroncatError(f"cannot write to {path}: the folder {path.parent} does not exist")
     if not os.access(path.parent, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):

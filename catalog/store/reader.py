@@ -14,7 +14,7 @@ import duckdb
 import numpy as np
 from sqlalchemy import Connection
 
-from neuroncat.catalog.errors import NeuroncatError, option
+from neuroncat.catalog.errors import NeuroncatError, StaleError, option
 from neuroncat.catalog.heuristics import Heuristic, from_term_rows
 from neuroncat.catalog.heuristics.labels import Fit, Label
 from neuroncat.catalog.store import file, schema
@@ -57,10 +57,14 @@ class Catalog:
     def session(self, write: bool = False) -> Iterator[Connection]:
         """Make the calls inside the block share one connection and one transaction."""
         if connection := getattr(self._open, "connection", None):
+            if write and not self._open.write:
+                raise NeuroncatError(
+                    "this call writes, and the block around it only reads: use `catalog.session(write=True)`"
+                )
             yield connection
             return
         with file.connect(self.path, write) as connection:
-            self._open.connection = connection
+            self._open.connection, self._open.write = connection, write
             try:
                 yield connection
             finally:
@@ -92,9 +96,7 @@ class Catalog:
         runs = self.runs()
         if isinstance(name, Run):
             if (name.run, name.identity) not in [(run.run, run.identity) for run in runs]:
-                raise NeuroncatError(
-                    f"run {name.run} has been replaced or deleted since this object was made"
-                )
+                raise StaleError(f"run {name.run} has been replaced or deleted since this object was made")
             name = name.run
         if not runs:
             raise NeuroncatError(f"{self.path} has no runs: add one with `neuroncat ingest`")

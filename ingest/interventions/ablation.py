@@ -10,11 +10,12 @@ import pyarrow as pa
 from neuroncat.catalog.bags import Bag, Neuron, as_bag, designs, saved_bag
 from neuroncat.catalog.bags.designs import Design, Mode
 from neuroncat.catalog.errors import NeuroncatError, option
-from neuroncat.catalog.store.paths import check_writable
+from neuroncat.catalog.rescue import save_result
+from neuroncat.catalog.store.file import check_can_store
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.runs import now
-from neuroncat.catalog.writer import write_experiment
+from neuroncat.catalog.writer import Tables
 from neuroncat.ingest.arrow import table
 from neuroncat.ingest.interventions.edits import Operation, neuron_edits, treat
 from neuroncat.ingest.interventions.subject import Subject
@@ -46,7 +47,7 @@ def ablate(
     Each of the `sizes` ablates the bag's first so many neurons. They go to their fitting means or to zero, or are
     clamped to `value`, or scaled by it.
     """
-    check_writable(catalog.path)
+    check_can_store(catalog.path)
     plan = designs.design(catalog, saved_bag(catalog, bag), on, mode, sizes, sample, seed, run, value)
     subject = Subject.of(catalog, plan.run, subject, model, device)
     progress.say(f"Matching prompts: {plan.matching}.")
@@ -62,8 +63,8 @@ def ablate(
         if len(neurons) < plan.sizes[-1]:
             progress.say(f"The {arm} control has only {len(neurons)} neurons, so larger sizes go without it.")
     correct, logit = knock_out(subject, plan, [plan.arms[arm][:size] for arm, size in trials], progress)
-    _store(catalog, plan, trials, correct, logit)
-    return designs.results(catalog, plan.experiment)
+    tables = _tables(plan, trials, correct, logit)
+    return designs.results(catalog, save_result(catalog, plan.experiment, tables, plan.run, plan.bag))
 
 
 def shrink(
@@ -123,9 +124,7 @@ def knock_out(
     return answers.correct(runner.network.tokenizer), np.nansum(answers.answer_logit[..., :STOP], axis=-1)
 
 
-def _store(
-    catalog: Catalog, plan: Design, trials: list[tuple[str, int]], correct: np.ndarray, logit: np.ndarray
-) -> None:
+def _tables(plan: Design, trials: list[tuple[str, int]], correct: np.ndarray, logit: np.ndarray) -> Tables:
     count = len(plan.problems)
     results = [
         table(
@@ -141,7 +140,7 @@ def _store(
         )
         for turn, (arm, size) in enumerate(trials, start=1)
     ]
-    tables = {
+    return {
         "ablations": [{"mode": plan.mode, "matching": plan.matching, "seed": plan.seed, "created": now()}],
         "ablation_neurons": [
             {"arm": arm, "priority": priority, **neuron._asdict(), "effect": float(plan.effect[neuron])}
@@ -151,8 +150,3 @@ def _store(
         ],
         "ablation_results": pa.concat_tables(results),
     }
-    with catalog.session(write=True):
-        # The run and the bag may have changed while the model ran.
-        catalog.run(plan.run)
-        saved_bag(catalog, plan.bag)
-        write_experiment(catalog, plan.experiment, tables, bag=plan.bag.name, run=plan.run.run)

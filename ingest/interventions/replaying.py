@@ -24,11 +24,11 @@ from neuroncat.catalog.bags import Bag, Neuron, saved_bag
 from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed, option
 from neuroncat.catalog.heuristics import Heuristic
 from neuroncat.catalog.intervals import wilson
-from neuroncat.catalog.store.paths import check_writable
+from neuroncat.catalog.rescue import save_result
+from neuroncat.catalog.store.file import check_can_store
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run, identity_of, now
-from neuroncat.catalog.writer import write_experiment
 from neuroncat.ingest.interventions.edits import Treatment, swap, treat
 from neuroncat.ingest.interventions.subject import Subject
 from neuroncat.ingest.interventions.swings import LabelList
@@ -60,7 +60,7 @@ def replay(
 
     `labels` are the sizes of the curve. Rows with no place are of whole answers, and come when no place is left out.
     """
-    check_writable(catalog.path)
+    check_can_store(catalog.path)
     check_seed(seed)
     check_count(sample, option("sample"), MOST_SAMPLE)
     sizes = sorted(set(np.ravel((SIZES if bag is None else ()) if labels is None else labels).tolist()))
@@ -80,27 +80,27 @@ def replay(
     arms: list[Arm] = [("intact", None), ("means", None)]
     arms += [(name, size) for name in ("labels", "operand_labels") for size in (*sizes, None)]
     whole, rows = np.ones((len(arms), len(prompts)), dtype=bool), list[Row]()
+    # Read before the model runs: by the end, another program may hold the catalog.
+    in_full = place is None and places == list(usage.open_places(catalog, run)) and run.places > 1
+    elsewhere = _right_elsewhere(catalog, run, prompts, places)
     for at in (at for at in places if at < prompts.places):
         right, persuaded = _replay_place(subject, bag, prompts, at, arms, progress)
         whole[:, prompts.having(at)] &= right
         rows += _rows(at, [*arms, ("other_prompt", None)], [*right, persuaded])
-    if place is None and places == list(usage.open_places(catalog, run)) and run.places > 1:
-        rows += _rows(None, arms, list(whole & _right_elsewhere(catalog, run, prompts, places)))
+    if in_full:
+        rows += _rows(None, arms, list(whole & elsewhere))
 
     what = [
         run.identity,
-        None if bag is None else [bag.name, list(bag.neurons.items())],
+        None if bag is None else list(bag.neurons.items()),
         places,
         sizes,
         sample,
         seed,
     ]
     experiment = identity_of({"replay": what})[:12]
-    with catalog.session(write=True):
-        # The run and the bag may have changed while the model ran.
-        shared = {"run": catalog.run(run).run, "bag": None if bag is None else saved_bag(catalog, bag).name}
-        numbered = [row | {"turn": turn} for turn, row in enumerate(rows)]
-        write_experiment(catalog, experiment, {"replay_results": numbered}, created=now(), **shared)
+    numbered = [row | {"turn": turn} for turn, row in enumerate(rows)]
+    experiment = save_result(catalog, experiment, {"replay_results": numbered}, run, bag, created=now())
     return usage.replay_results(catalog, experiment)
 
 

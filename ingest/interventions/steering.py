@@ -10,11 +10,11 @@ import numpy as np
 from neuroncat.catalog.bags import Bag, Neuron, applied_run, saved_bag
 from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed, option
 from neuroncat.catalog.intervals import wilson
-from neuroncat.catalog.store.paths import check_writable
+from neuroncat.catalog.rescue import save_result
+from neuroncat.catalog.store.file import check_can_store
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import identity_of
-from neuroncat.catalog.writer import write_experiment
 from neuroncat.ingest.arrow import table
 from neuroncat.ingest.interventions.activations import read_neurons
 from neuroncat.ingest.interventions.edits import neuron_edits, treat
@@ -49,7 +49,7 @@ def steer(
     the true value. `scale` multiplies the gap. Means come from the fitting half, and the prompts are held out.
     By default the variable is the result's units digit or, where answers are words, the result itself.
     """
-    check_writable(catalog.path)
+    check_can_store(catalog.path)
     check_seed(seed)
     check_count(sample, option("sample"))
     chosen = list(dict.fromkeys(np.ravel(to).tolist()))
@@ -93,11 +93,17 @@ def steer(
     before, after = (steered.followed(picked, goal, *arm) for arm in zip(predicted, said, strict=True))
     pairs, how = prompts.problems, {"variable": variable, "mode": mode, "scale": scale}
     results = table(chosen=goal, a=pairs.a, b=pairs.b, said=said[1], followed_before=before, followed=after)
-    experiment = identity_of({"steering": [bag.name, neurons, run.identity, how, chosen, sample, seed]})[:12]
-    with catalog.session(write=True):
-        # The run and the bag may have changed while the model ran.
-        shared = {"run": catalog.run(run).run, "bag": saved_bag(catalog, bag).name}
-        write_experiment(catalog, experiment, {"steering_results": results}, **shared, **how)
+    experiment = identity_of({"steering": [neurons, run.identity, how, chosen, sample, seed]})[:12]
+    save_result(
+        catalog,
+        experiment,
+        {"steering_results": results},
+        run,
+        bag,
+        variable=variable,
+        mode=mode,
+        scale=scale,
+    )
     return Rows(_summary(value, before[goal == value], after[goal == value]) for value in chosen)
 
 

@@ -1,21 +1,19 @@
 """`ingest`: from a model's name to finished runs in a catalog."""
 
-import re
-import tempfile
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
-from shlex import quote
 from typing import Any
 
-from neuroncat.catalog.errors import CatalogBusyError, NeuroncatError, option
-from neuroncat.catalog.store import paths
+from neuroncat.catalog.errors import NeuroncatError, option
+from neuroncat.catalog.rescue import store
+from neuroncat.catalog.store import file, paths
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import DEMO_MODEL, Run
 from neuroncat.catalog.tasks.axes import Values
 from neuroncat.catalog.tasks.expressions import Expression
 from neuroncat.catalog.tasks.task import Task
-from neuroncat.catalog.writer import Tables, write_run
+from neuroncat.catalog.writer import Tables, belongings, replaced_by, write_run
 from neuroncat.ingest.model.loading import Source, find_model
 from neuroncat.ingest.progress import CONSOLE, Progress
 from neuroncat.ingest.run.ingestion import Ingestion
@@ -60,7 +58,7 @@ def ingest(
     `ray` is the address of a Ray cluster to spread the runs over.
     """
     catalog = Catalog(db)
-    paths.check_writable(catalog.path)
+    file.check_can_store(catalog.path)
     request = TaskRequest(ops, task, result, operands, sample)
     jobs = plan(catalog, request, template, revision, chat, top, seed, name, like, start_token)
     if untrained and like is not None:
@@ -80,7 +78,7 @@ def ingest(
         runs, refusals = {}, []
         for job, made in spread(ray, find, jobs, known, overwrite, device, progress):
             try:
-                runs[job] = _save(catalog, *made, overwrite)
+                runs[job] = _save(catalog, *made, overwrite, progress)
             except NeuroncatError as error:  # the other runs are still worth collecting
                 progress.say(str(error))
                 refusals.append(error)
@@ -94,7 +92,12 @@ def ingest(
     for at, own in groupby(jobs, key=lambda job: job.revision):
         ingestion = Ingestion(sources.pop(at), overwrite, progress)
         saved += [
-            _save(catalog, *ingestion.make(job, stored_runs(catalog), catalog.path.parent), overwrite)
+            _save(
+                catalog,
+                *ingestion.make(job, stored_runs(catalog), catalog.path.resolve().parent),
+                overwrite,
+                progress,
+            )
             for job in own
         ]
     return saved
@@ -104,26 +107,18 @@ def stored_runs(catalog: Catalog) -> list[Run]:
     return catalog.runs() if catalog.path.exists() else []
 
 
-def _save(catalog: Catalog, run: Run, tables: Tables | None, overwrite: bool) -> Run:
-    """Hours of work are not thrown away because the catalog is busy: they go to a file beside it."""
+def _save(catalog: Catalog, run: Run, tables: Tables | None, overwrite: bool, progress: Progress) -> Run:
     if tables is None:
         return run
-    path = catalog.path
-    try:
-        return write_run(catalog, run, tables, overwrite)
-    except NeuroncatError as error:
-        stem = re.sub(r"[^\w.-]+", "_", f"{path.stem}.{run.run}")[:100]
-        try:
-            # A full disk would refuse the spare too, but the temporary folder may be on another.
-            folder = (
-                path.parent
-                if isinstance(error, CatalogBusyError)
-                else Path(tempfile.mkdtemp(prefix="neuroncat-"))
-            )
-            spare = folder / f"{stem}.{run.identity[:8]}.duckdb"
-            write_run(Catalog(spare), run, tables, overwrite=True)
-        except (NeuroncatError, OSError):
-            raise error from None
-        raise NeuroncatError(
-            f"{error}. The run is kept: add it with `neuroncat merge {quote(str(spare))} --db {quote(str(path))}`"
-        ) from error
+
+    def write(target: Catalog) -> Run:
+        file.create(target.path)
+        with target.session(write=True):
+            old = replaced_by(run, target.runs()) if overwrite else []
+            gone = [f"Replaced run {each.run}, which had {belongings(target, each)}." for each in old]
+            stored = write_run(target, run, tables, overwrite)
+        for line in gone:
+            progress.say(line)
+        return stored
+
+    return store(catalog, "run", write, overwrite=overwrite)

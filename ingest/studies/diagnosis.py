@@ -38,10 +38,6 @@ NEURONS = 10
 
 def errors(context: Context) -> Findings:
     catalog, run = context.subject.catalog, context.subject.run
-    if run.method == 1:
-        raise UnservedError(
-            f"neuroncat 0.2.0 made run {run.run}, so it has no gradients: ingest the model again"
-        )
     names = usage.open_places(catalog, run)
     rows = [row for place in range(run.places) for row in Diagnosis(context, place).rows(names.get(place))]
     if not rows:

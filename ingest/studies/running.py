@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from neuroncat.catalog.errors import NeuroncatError, option
-from neuroncat.catalog.store import file, paths
+from neuroncat.catalog.rescue import save_result
+from neuroncat.catalog.store import file
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import METHOD, Run, identity_of, now
 from neuroncat.catalog.studies.plans import SAMPLE, Head, Plan, make_plans
 from neuroncat.catalog.studies.results import TABLES, Result, is_stored
 from neuroncat.catalog.tasks.pairs import PairsFile
-from neuroncat.catalog.writer import write_experiment
 from neuroncat.ingest.interventions.subject import Subject
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.loading import Source, find_model, model_of
@@ -83,7 +83,7 @@ def study(
     plans = make_plans(name, pairs is not None, sample=sample, seed=seed, **given)
     pairs_file = None if pairs is None else PairsFile.read(pairs)
     on_run = pairs_file is None or plans[0].study.needs_run
-    paths.check_writable(catalog.path)
+    file.check_can_store(catalog.path)
     of_run = on_run or model is None or run is not None  # then `model` only says where the run's model is now
     if of_run and (revision or dtype):
         raise NeuroncatError(
@@ -150,24 +150,34 @@ class StudySeries:
             )
             return Result.load(self.catalog, experiment)
         run_name, pairs = run.run if run else None, self.pairs_file.name if self.pairs_file else None
-        with self._running(plan) as runner:
-            context = Context(runner, plan, self.subject, self.pairs_file, self.progress, self.memo)
-            try:
+        try:
+            self._check_serves(plan)
+            with self._running(plan) as runner:
+                context = Context(runner, plan, self.subject, self.pairs_file, self.progress, self.memo)
                 tables = {name: _numbered(rows) for name, rows in METHODS[plan.study.name](context).items()}
-            except UnservedError as error:
-                if not lenient:
-                    raise
-                notes, empty = [f"Not done: {error}."], {name: Rows() for name in TABLES}
-                return Result(experiment, run_name, plan.study, model, pairs, plan.settings, notes, empty)
+        except UnservedError as error:
+            if not lenient:
+                raise
+            notes, empty = [f"Not done: {error}."], {name: Rows() for name in TABLES}
+            return Result(experiment, run_name, plan.study, model, pairs, plan.settings, notes, empty)
         tables["studies"] = [
             about | {"model": model, "pairs": pairs, "notes": context.notes, "created": now()}
         ]
-        file.create(self.catalog.path)
-        with self.catalog.session(write=True):
-            if run:
-                self.catalog.run(run)  # it may have been replaced while the model ran
-            write_experiment(self.catalog, experiment, tables, run=run_name)
-        return Result.load(self.catalog, experiment)
+        return Result.load(
+            self.catalog, save_result(self.catalog, experiment, tables, run, overwrite=overwrite)
+        )
+
+    def _check_serves(self, plan: Plan) -> None:
+        """What can be known before the model loads."""
+        name = plan.study.name
+        if name == "errors" and self.subject and (run := self.subject.run).method == 1:
+            raise UnservedError(
+                f"neuroncat 0.2.0 made run {run.run}, so it has no gradients: ingest the model again"
+            )
+        if name in ("sources", "attention") and self.pairs_file and not self.pairs_file.groups:
+            raise UnservedError(
+                "this study needs token groups: add a column that names a span of each prompt"
+            )
 
     @contextmanager
     def _running(self, plan: Plan) -> Iterator[Runner]:
