@@ -1,6 +1,8 @@
 """Reading activations at any spots of some prompts, and their means over other prompts."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from neuroncat.ingest.prompts.scoring import not_finite
 from neuroncat.ingest.prompts.tokens import NO_GROUP, Prompts
 
 Activations = dict[Site, Tensor]  # [spots, width] each
+Key = TypeVar("Key")
 
 
 def sites(network: Network, kind: Kind) -> list[Site]:
@@ -38,7 +41,7 @@ def read_activations(
         needed[edit.sequences, edit.positions] = True
     found: Activations = {}
     for here, _, seen in intervene(
-        runner, prompts.sequences(needed), edits, prompt, position, wanted, advance
+        runner, prompts.sequences(needed), edits, prompt, position, wanted, advance, scored=0
     ):
         kept = {site: seen[site][:, columns[site]] for site in wanted} if columns else seen
         fill_rows(found, len(prompt), here, kept)
@@ -59,6 +62,36 @@ def read_neurons(runner: Runner, prompts: Prompts, neurons: list[Neuron], progre
     return values
 
 
+@dataclass(frozen=True, eq=False)
+class RoleMeans:
+    """Mean activations of the tokens that play each role, such as the last token of a."""
+
+    roles: np.ndarray  # [roles]
+    values: Activations  # [roles + 1, width]: the last row is the mean over all spots
+    place: int | None  # the position that predicts this place has a role of its own
+
+    @classmethod
+    def measure(
+        cls,
+        runner: Runner,
+        fitting: Prompts,
+        at: np.ndarray,
+        wanted: Sequence[Site],
+        place: int | None = None,
+    ) -> Self:
+        roles, role = np.unique(_roles(fitting, place)[at], return_inverse=True)
+        alike = np.vstack([np.arange(len(roles))[:, None] == role, np.ones(len(role), dtype=bool)])
+        averaging = torch.as_tensor(alike / alike.sum(1, keepdims=True)).float().to(runner.network.device)
+        seen = read_activations(runner, fitting, at, wanted)
+        return cls(roles, {site: averaging @ values.float() for site, values in seen.items()}, place)
+
+    def at(self, prompts: Prompts, at: np.ndarray) -> Activations:
+        """For each spot, the mean of its role, or else the mean over all."""
+        roles = _roles(prompts, self.place)[at]
+        row = np.where(np.isin(roles, self.roles), np.searchsorted(self.roles, roles), len(self.roles))
+        return {site: values[row] for site, values in self.values.items()}
+
+
 def mean_activations(
     runner: Runner,
     fitting: Prompts,
@@ -68,15 +101,10 @@ def mean_activations(
     wanted: Sequence[Site],
 ) -> Activations:
     """For each spot of `prompts`, the mean over the fitting spots that have its role, or else over all."""
-    roles, role = np.unique(_roles(prompts)[at], return_inverse=True)
-    alike = roles[:, None] == _roles(fitting)[fitted_at]
-    alike[~alike.any(1)] = True
-    averaging = torch.as_tensor(alike / alike.sum(1, keepdims=True)).float().to(runner.network.device)
-    seen = read_activations(runner, fitting, fitted_at, wanted)
-    return {site: (averaging @ values.float())[role] for site, values in seen.items()}
+    return RoleMeans.measure(runner, fitting, fitted_at, wanted).at(prompts, at)
 
 
-def fill_rows(whole: Activations, spots: int, here: np.ndarray, batch: Activations) -> None:
+def fill_rows(whole: dict[Key, Tensor], spots: int, here: np.ndarray, batch: Mapping[Key, Tensor]) -> None:
     """Put one batch's rows in their places among all the spots."""
     for site, rows in batch.items():
         if site not in whole:
@@ -84,7 +112,7 @@ def fill_rows(whole: Activations, spots: int, here: np.ndarray, batch: Activatio
         whole[site][here] = rows
 
 
-def _roles(prompts: Prompts) -> np.ndarray:
+def _roles(prompts: Prompts, place: int | None) -> np.ndarray:
     """[prompts, positions]: a code shared by tokens that play one part, such as the last digit of a.
 
     Answer tokens count from their start: counted from their end, a mean would give away the answer's length.
@@ -96,4 +124,5 @@ def _roles(prompts: Prompts) -> np.ndarray:
     stretch = np.where(beyond >= 0, 0, 3 + 2 * latest + grouped)  # a group, or the text that follows one
     ends = np.where(stretch != np.roll(stretch, -1, axis=1), depth, len(depth))
     to_end = np.minimum.accumulate(ends[:, ::-1], axis=1)[:, ::-1] - depth
-    return (stretch << 32) + np.where(beyond >= 0, beyond, to_end)
+    roles = (stretch << 32) + np.where(beyond >= 0, beyond, to_end)
+    return roles if place is None else np.where(prompts.at_place(place), -1, roles)

@@ -84,16 +84,25 @@ def swap(
 
     `chosen` [layers, parts] or [prompts, layers, parts] picks heads; one part is a whole layer. By default, all.
     """
-    prompt, position = np.nonzero(at)
-    edits = []
+    prompt, edits = np.nonzero(at)[0], []
     for site, written in values.items():
         where = np.ones((1, 1), dtype=bool) if chosen is None else chosen[..., site.layer, :]
         where = np.broadcast_to(where, (len(at), where.shape[-1]))[prompt]
-        where = where if only is None else where & only[at][:, None]
-        if (hit := where.any(1)).any():
-            written = written if hit.all() else written[torch.as_tensor(hit, device=written.device)]
-            edits.append(Edit(site, prompt[hit], position[hit], slice(None), written, operation, where[hit]))
+        edits += swap_parts(
+            site, written, at, where if only is None else where & only[at][:, None], operation
+        )
     return edits
+
+
+def swap_parts(
+    site: Site, values: Tensor, at: np.ndarray, where: np.ndarray, operation: Operation = "set"
+) -> Treatment:
+    """The same for one site, of which `where` [spots, parts] picks the parts spot by spot."""
+    if not (hit := where.any(1)).any():
+        return []
+    prompt, position = np.nonzero(at)
+    values = values if hit.all() else values[torch.as_tensor(hit, device=values.device)]
+    return [Edit(site, prompt[hit], position[hit], slice(None), values, operation, where[hit])]
 
 
 def treat(
@@ -103,17 +112,20 @@ def treat(
 
     Given a generator, it holds the values of only a few treatments at a time.
     """
-    count, parts = len(prompts), []
+    parts = [answers_under(runner, *copies, advance) for copies in treated_copies(prompts, treatments)]
+    return Answers.stacked(prompts, parts)
+
+
+def treated_copies(prompts: Prompts, treatments: Iterable[Treatment]) -> Iterator[tuple[Prompts, list[Edit]]]:
+    """A few at a time: the intact copy of the prompts and one for each treatment, with those copies' edits."""
+    count = len(prompts)
     for some in _bounded(treatments):
         edits = [
             replace(edit, sequences=edit.sequences + turn * count)
             for turn, treatment in enumerate(some)
             for edit in treatment
         ]
-        parts.append(
-            answers_under(runner, prompts.take(np.tile(np.arange(count), len(some))), edits, advance)
-        )
-    return Answers.stacked(prompts, parts)
+        yield prompts.take(np.tile(np.arange(count), len(some))), edits
 
 
 def answers_under(
@@ -137,21 +149,23 @@ def intervene(
     read_positions: np.ndarray,
     record: Sequence[Site] = (),
     advance: Advance | None = None,
+    scored: int | None = None,
 ) -> Iterator[tuple[np.ndarray, Output, dict[Site, Tensor]]]:
-    """Batch by batch: which of the reads it holds, their logits, and the recorded sites there."""
-    first = min(
-        int(positions.min())
-        for positions in (read_positions, *(edit.positions for edit in edits))
-        if len(positions)
-    )
+    """Batch by batch: which of the reads it holds, their logits, and the recorded sites there.
+
+    With `scored`, only the first so many of all the reads need logits. A batch's logits then begin with theirs.
+    """
+    hooked = np.concatenate([read_positions, *(edit.positions for edit in edits)])
+    first = int(hooked.min(initial=sequences.first_hooked))
     branched = Sequences(sequences.tokens, first, _branches(sequences, edits))
 
     def work(batch: Batch) -> tuple[np.ndarray, Output, dict[Site, Tensor]]:
         locator = Locator(batch, len(sequences))
         here, slots = locator.find(read_sequences, read_positions)
         hooks = _hooks(locator, edits)
+        unembedded = None if scored is None else slots[: max(1, int((here < scored).sum()))]
         with runner.network.opened([*record, *hooks], sequences.tokens.shape[1]):
-            return here, *batch.run(slots, list(record), hooks)
+            return here, *batch.run(slots, list(record), hooks, unembedded)
 
     return runner.map(branched, work, advance)
 

@@ -9,7 +9,7 @@ it has a branch to itself, since a shared token would get the sum of several pro
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,9 +19,12 @@ from neuroncat.ingest.interventions.activations import Activations, fill_rows, s
 from neuroncat.ingest.interventions.edits import Locator
 from neuroncat.ingest.model.batches import Batch, Runner
 from neuroncat.ingest.model.network import Hook, Site
+from neuroncat.ingest.model.relevance import linearised
 from neuroncat.ingest.progress import Advance
 from neuroncat.ingest.prompts.scoring import not_finite
 from neuroncat.ingest.prompts.tokens import Prompts
+
+GradientRule = Literal["plain", "relevance"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +46,11 @@ class Objective:
         at = prompts.weights > 0
         weights = prompts.weights[at]
         return cls(at, np.c_[prompts.following[at], prompts.rivals[at]], np.c_[weights, -weights])
+
+    def of(self, logits: Tensor, spots: np.ndarray) -> Tensor:
+        """Its value at these of its spots, from their logits [spots, vocabulary]."""
+        tokens, weights = (torch.as_tensor(x[spots]).to(logits.device) for x in (self.tokens, self.weights))
+        return (logits.gather(1, tokens.long()) * weights).sum(1)
 
 
 class LeadGradients(NamedTuple):
@@ -73,6 +81,7 @@ def gradients(
     record: Sequence[Site] = (),
     held: Mapping[Site, np.ndarray] | None = None,
     towards: Activations | None = None,
+    rule: GradientRule = "plain",
     advance: Advance | None = None,
 ) -> tuple[Activations, Activations]:
     """At the spots of `at`: the gradients at the wanted sites, and the activations at those in `record`.
@@ -80,6 +89,7 @@ def gradients(
     A recorded "pattern" is [spots, heads, groups]: each head's attention to each of the prompts' token groups.
     `held` [parts] says which heads of a site an edit would hold fixed, so that no gradient passes them.
     With `towards`, the gradient is of the product of those sites with these vectors, in the objective's place.
+    The `rule` "relevance" takes it through a linear stand-in for the model: see `model/relevance.py`.
     """
     network, spots, reads = runner.network, np.nonzero(at), np.nonzero(objective.at)
     held, towards = held or {}, towards or {}
@@ -117,9 +127,9 @@ def gradients(
         hooks = {site: tap(site) for site in (*wanted, *record, *held, *towards)}
         hooks |= {site: watch(site) for site in patterns}
         with torch.enable_grad(), network.opened(hooks, len(prompts.depth)):
-            output, _ = batch.run(read_slots, None, hooks)
-            terms = output.logits.gather(1, batch.tensor(objective.tokens[read]).long()).float()
-            total = torch.stack(products) if towards else terms * batch.tensor(objective.weights[read])
+            with linearised(network.anatomy) if rule == "relevance" else nullcontext():
+                output, _ = batch.run(read_slots, None, hooks)
+            total = torch.stack(products) if towards else objective.of(output.logits, read)
             found = torch.autograd.grad(total.sum(), list(zeros.values()), materialize_grads=True)
         return here, {site: slope.to(network.device) for site, slope in zip(zeros, found, strict=True)}, seen
 

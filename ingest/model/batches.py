@@ -47,9 +47,16 @@ class Batch:
         return torch.as_tensor(np.ascontiguousarray(array)).to(self.network.device)
 
     def run(
-        self, reads: Tensor, record: list[Site] | None = None, hooks: Mapping[Site, Hook] | None = None
+        self,
+        reads: Tensor,
+        record: list[Site] | None = None,
+        hooks: Mapping[Site, Hook] | None = None,
+        scored: Tensor | None = None,
     ) -> tuple[Output, dict[Site, Tensor]]:
-        """The logits at the slots in `reads`, and each recorded site there, after its hook if it has one."""
+        """The logits at the slots in `reads`, and each recorded site there, after its hook if it has one.
+
+        With `scored`, the logits are at those slots instead, which saves unembedding the others.
+        """
         recorded: dict[Site, Tensor] = {}
 
         def recorder(site: Site, hook: Hook | None) -> Hook:
@@ -64,7 +71,7 @@ class Batch:
         hooks = dict(hooks or {})
         hooks |= {site: recorder(site, hooks.get(site)) for site in record or ()}
         with offloading.reloading_in_backward(self.network.model):
-            return self.network.forward(self.inputs, reads, hooks), recorded
+            return self.network.forward(self.inputs, reads if scored is None else scored, hooks), recorded
 
 
 class Runner:
