@@ -415,7 +415,7 @@ CREATE TABLE replay_results (
     created TIMESTAMP NOT NULL
 );
 
--- One `neuroncat study`, on a run or on a pairs file. Its rows are in the three tables below.
+-- One `neuroncat study`, on a run or on a pairs file. Its rows are in the four tables below.
 -- Choices are made on fitting prompts and figures measured on held-out ones; low and high bound a 95% interval.
 CREATE TABLE studies (
     experiment VARCHAR NOT NULL,
@@ -484,6 +484,85 @@ CREATE TABLE head_sources (
     direct_logit DOUBLE NOT NULL,
     low DOUBLE,
     high DOUBLE
+);
+
+-- The study `edges`: mean direct effects among the leading heads and neurons, at the position that predicts a place.
+CREATE TABLE mean_edges (
+    experiment VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    turn INTEGER NOT NULL,
+    place INTEGER NOT NULL,
+    source VARCHAR NOT NULL,            -- such as H24.2 or N24:1679
+    source_kind VARCHAR NOT NULL,       -- head, or unit for a neuron
+    source_layer INTEGER NOT NULL,
+    source_number INTEGER NOT NULL,     -- of the head or neuron
+    target VARCHAR NOT NULL,
+    target_kind VARCHAR NOT NULL,       -- head, unit or logit
+    target_layer INTEGER,
+    target_number INTEGER,
+    weight DOUBLE NOT NULL,             -- the fall in the lead by this path alone: exact to the logit, else first-order
+    low DOUBLE,
+    high DOUBLE
+);
+
+-- One `neuroncat trace`. Its rows are in the three tables below. To remove a node is to set it to its mean.
+CREATE TABLE traces (
+    experiment VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    prompt VARCHAR NOT NULL,            -- as people write it, such as '36 + 59'
+    a BIGINT NOT NULL,
+    b BIGINT NOT NULL,
+    place INTEGER NOT NULL,
+    tokens VARCHAR[] NOT NULL,          -- all that the model was fed; the last one predicts the place
+    token VARCHAR NOT NULL,             -- what it predicts
+    right_token VARCHAR NOT NULL,
+    lead DOUBLE NOT NULL,               -- over the average answer token or, if it is wrong, over the right one
+    size INTEGER NOT NULL,              -- how many heads and neurons were asked for
+    seed INTEGER NOT NULL,
+    created TIMESTAMP NOT NULL
+);
+
+CREATE TABLE trace_nodes (
+    experiment VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    turn INTEGER NOT NULL,
+    node VARCHAR NOT NULL,              -- T21, H24.2 or N24:1679; N0:140@25 is at an earlier position than the last
+    kind VARCHAR NOT NULL,              -- token, head, or unit for a neuron
+    layer INTEGER,
+    number INTEGER,                     -- of the head or neuron
+    position INTEGER NOT NULL,          -- from 0, in `traces.tokens`
+    place INTEGER,                      -- that this position predicts, if any
+    effect DOUBLE NOT NULL,             -- the measured fall in the lead when it alone is removed
+    fold VARCHAR NOT NULL,              -- units of one heuristic share this name, which is that of one of them
+    fold_effect DOUBLE NOT NULL,        -- the fall when the whole fold is removed
+    activation DOUBLE,
+    mean_activation DOUBLE,             -- what it is set to
+    heuristic VARCHAR,                  -- the label that predicts the most of activation - mean_activation
+    holds BOOLEAN,                      -- on this prompt
+    is_echo BOOLEAN,
+    accounted DOUBLE,                   -- the share of that swing which the label predicts
+    attention FLOAT[],                  -- a head's, to each position up to its own
+    reads INTEGER                       -- the position, from the first operand on, that it attends to most
+);
+
+-- The strongest edges of a trace, and every edge to the node 'logit'.
+CREATE TABLE trace_edges (
+    experiment VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    turn INTEGER NOT NULL,
+    source VARCHAR NOT NULL,
+    target VARCHAR NOT NULL,
+    weight DOUBLE NOT NULL              -- the fall in the lead by this direct path alone, by exact path patching
+);
+
+CREATE TABLE trace_checks (
+    experiment VARCHAR NOT NULL,
+    run VARCHAR NOT NULL,
+    turn INTEGER NOT NULL,
+    arm VARCHAR NOT NULL,               -- removed; kept: all others are; kept_last: all others at the last position are
+    lead DOUBLE NOT NULL,               -- with the trace's heads and neurons
+    random_leads DOUBLE[] NOT NULL,     -- with as many random ones of the same layers and positions, for each draw
+    empty_lead DOUBLE NOT NULL          -- with none
 );
 
 -- The strongest sinusoid in each variable, where it explains 10% of held-out variance:

@@ -18,6 +18,7 @@ from neuroncat.app.commands import (
     model_commands,
     run_commands,
     study_commands,
+    trace_command,
 )
 from neuroncat.app.commands.options import say
 from neuroncat.catalog.errors import NeuroncatError, naming_options
@@ -34,6 +35,7 @@ for group in (
     bag_commands,
     edit_commands,
     model_commands,
+    trace_command,
     label_commands,
     study_commands,
     device_command,

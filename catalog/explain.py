@@ -4,6 +4,9 @@
 
 Much of that raises every answer token alike, so neurons are ranked by their `lead`: the part that sets
 the token above its rival. The rival is the average answer token or, for a wrong token, the right one.
+
+When the model runs, the leading parts also get their total effect: the fall in the token's lead when that part
+alone is set to its mean. It counts every path, and only what varies from prompt to prompt.
 """
 
 import re
@@ -23,7 +26,14 @@ from neuroncat.catalog.tasks.task import Problems
 COUNT = 5  # neurons shown that raised a token, and as many that lowered it
 READING = (
     "These are direct paths to the logits only: a part that acts through later layers can be missing, or have the"
-    " other sign.\nA label in brackets is not active on this prompt. BREAKS: here the neuron goes against that label."
+    " other sign."
+)
+READING_TOTALS = (
+    "direct_logit and lead are direct paths to the logits. total counts every path: it is the measured fall in the"
+    " lead when that part alone is set to its mean."
+)
+READING_LABELS = (
+    "A label in brackets is not active on this prompt. BREAKS: here the neuron goes against that label."
 )
 
 
@@ -37,6 +47,7 @@ class Contributions:
     activation: np.ndarray  # NaN for a head
     direct_logit: np.ndarray
     lead: np.ndarray
+    total: np.ndarray | None = None  # NaN where it was not measured
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,14 +84,20 @@ class Explanation:
         return self.tokens[-1 - place]
 
     def rows(self, catalog: Catalog, count: int = COUNT) -> Rows:
-        """For each token: the parts that raised and lowered it most, then the rest. They add up to its logit."""
+        """For each token: the parts that raised and lowered it most, then the rest. They add up to its logit.
+
+        With total effects, there are also as many parts by those.
+        """
         check_count(count, option("count"))
-        rows = Rows((row for token in self.tokens for row in _token_rows(token, count)), _COLUMNS)
+        columns = [name for name in _COLUMNS if self.live or name != "total"]
+        found = (row for token in self.tokens for row in _token_rows(token, count))
+        rows = Rows(({name: row.get(name) for name in columns} for row in found), columns)
         _add_labels(catalog, self, [row for row in rows if row["part"] == "neuron"])
         return rows
 
     def describe(self, catalog: Catalog, count: int = COUNT) -> str:
-        lines, rows = [self.headline, READING], self.rows(catalog, count)
+        lines = [self.headline, READING_TOTALS if self.live else READING, READING_LABELS]
+        rows = self.rows(catalog, count)
         for at, token in enumerate(self.tokens):
             if any(earlier.token != earlier.right_token for earlier in self.tokens[:at]):
                 written = "".join(earlier.right_token for earlier in self.tokens[:at])
@@ -97,7 +114,7 @@ class Explanation:
                 f" a lead of {token.lead:.2f} over {rival}"
             )
             own = (row | {"labels": _shortened(row)} for row in rows if row["place"] == token.place)
-            lines.append(Rows(own, _COLUMNS[2:-1]).to_table().rstrip())
+            lines.append(Rows(own, rows.columns[2:-1]).to_table().rstrip())
         return "\n".join(lines) + "\n"
 
 
@@ -110,6 +127,7 @@ _COLUMNS = (
     "activation",
     "direct_logit",
     "lead",
+    "total",
     "labels",
     "breaks_label",
 )
@@ -195,11 +213,18 @@ def _stored_token(catalog: Catalog, run: Run, prediction: Row, tokens: dict[int,
     return TokenExplanation(prediction["place"], said["token"], right["token"], logit, lead, [neurons])
 
 
+def extremes(values: np.ndarray, count: int) -> np.ndarray:
+    """Where the largest so many positive values are, and the largest so many negative ones."""
+    order = np.argsort(-values, kind="stable")
+    return np.concatenate([order[values[order] > 0][:count], order[values[order] < 0][-count:]])
+
+
 def _token_rows(token: TokenExplanation, count: int) -> list[Row]:
     rows: list[Row] = []
     for part in token.parts:
         order = np.argsort(-part.lead, kind="stable")
-        shown = np.concatenate([order[part.lead[order] > 0][:count], order[part.lead[order] < 0][-count:]])
+        total = part.lead * np.nan if part.total is None else part.total
+        shown = order[np.isin(order, [*extremes(part.lead, count), *extremes(total, count)])]
         rows += [
             {
                 "part": part.kind,
@@ -208,6 +233,7 @@ def _token_rows(token: TokenExplanation, count: int) -> list[Row]:
                 "activation": None if np.isnan(part.activation[at]) else float(part.activation[at]),
                 "direct_logit": float(part.direct_logit[at]),
                 "lead": float(part.lead[at]),
+                "total": None if np.isnan(total[at]) else float(total[at]),
             }
             for at in shown
         ]
@@ -217,7 +243,7 @@ def _token_rows(token: TokenExplanation, count: int) -> list[Row]:
     rows.append(
         {"part": "remainder", **{key: total - sum(row[key] for row in rows) for key, total in totals.items()}}
     )
-    return [dict.fromkeys(_COLUMNS) | {"place": token.place, "token": token.token} | row for row in rows]
+    return [{"place": token.place, "token": token.token} | row for row in rows]
 
 
 def _add_labels(catalog: Catalog, explanation: Explanation, rows: Sequence[Row]) -> None:

@@ -135,10 +135,16 @@ def _neuronpedia_list(bag: Bag, run: Run) -> Rows:
             f"a Neuronpedia list holds {NEURONPEDIA_MOST} neurons, and this bag has {len(distinct):,}:"
             " make a smaller bag"
         )
+    model = neuronpedia_model(run)
+    return Rows({"modelId": model, "layer": str(layer), "index": str(index)} for layer, index in distinct)
+
+
+def neuronpedia_model(run: Run) -> str:
+    """Neuronpedia has its own names for models."""
     model = Path(run.model).name.lower()
     for hub, own in ((r"^gpt2$", "gpt2-small"), (r"^(meta-)?llama-(?=\d)", "llama"), (r"-instruct$", "-it")):
         model = re.sub(hub, own, model)
-    return Rows({"modelId": model, "layer": str(layer), "index": str(index)} for layer, index in distinct)
+    return model
 
 
 def _known_logits(catalog: Catalog, run: Run) -> list[Row]:

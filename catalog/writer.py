@@ -119,6 +119,11 @@ def insert(connection: Connection, name: str, rows: "pa.Table | list[Row]", **co
     raw.unregister("new_rows")
 
 
+def numbered(rows: Iterable[Row]) -> list[Row]:
+    """With their order, as the column `turn`."""
+    return [row | {"turn": turn} for turn, row in enumerate(rows)]
+
+
 def mark_grids(connection: Connection, run: str) -> None:
     """Bring `has_grid` up to date after grids were added to a finished run."""
     connection.exec_driver_sql(

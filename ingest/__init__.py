@@ -6,6 +6,7 @@ from neuroncat.ingest.interventions.recording import record
 from neuroncat.ingest.interventions.replaying import replay
 from neuroncat.ingest.interventions.steering import steer
 from neuroncat.ingest.interventions.subject import Subject
+from neuroncat.ingest.interventions.tracing import trace
 from neuroncat.ingest.labels.custom_family import fit_family
 from neuroncat.ingest.labels.matrix import fit_labels
 from neuroncat.ingest.run.pipeline import ingest
@@ -23,4 +24,5 @@ __all__ = [
     "shrink",
     "steer",
     "store_family",
+    "trace",
 ]

@@ -20,7 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from neuroncat import Catalog, NeuroncatError
 from neuroncat.catalog.bags import save_bag
 from neuroncat.catalog.compose import of_neurons
-from neuroncat.ingest import Subject, ablate, explain, ingest, record, replay, steer
+from neuroncat.ingest import Subject, ablate, explain, ingest, record, replay, steer, trace
 from neuroncat.ingest.progress import QUIET
 from neuroncat.ingest.studies import study
 
@@ -35,6 +35,7 @@ ACTIONS = {
     "steer": lambda catalog, **model: steer(catalog, "bag", to=3, sample=8, progress=QUIET, **model),
     "replay": lambda catalog, **model: replay(catalog, labels=3, sample=8, progress=QUIET, **model),
     "explain": lambda catalog, **model: explain(catalog, "17 + 8", live=True, **model).rows(catalog, 5),
+    "trace": lambda catalog, **model: trace(catalog, "7 + 8", nodes=4, **model).edges,
     "record": lambda catalog, **model: record(catalog, EVERY_NEURON, progress=QUIET, **model),
     "studies": lambda catalog, **model: len(study(catalog, "all", sample=3, progress=QUIET, **model)),
 }

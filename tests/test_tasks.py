@@ -188,6 +188,27 @@ def test_explaining_and_recording(run, loaded, made):
     assert grid.values[-1, -1] == pytest.approx(truth, abs=span(grid) / 400)
 
 
+def test_tracing(run, loaded, made):
+    case, [row] = CASES[run.run], run.sql("FROM prompts ORDER BY correct DESC, a DESC, b DESC LIMIT 1")
+    ids = [0, *WORDS.encode(case.prompt(row["a"], row["b"]) + case.answer(row["a"], row["b"]))][:-1]
+    trace = loaded.trace(typed(run, row["a"], row["b"]), 0, nodes=12)
+    assert trace.tokens == WORDS.convert_ids_to_tokens(ids) and "<b>" not in trace.svg()
+    assert trace.nodes[0].position == 1 and trace.nodes[0].kind == "token"
+    node = next(node for node in trace.nodes if node.neuron and node.place == 0)
+    mean = run.neuron(node.layer, node.number).facts["fitting_mean"]
+
+    def remove(layer, values):
+        if layer == node.layer:
+            values[-1, node.number] = mean
+
+    answers = [token["token_id"] for token in run.sql("FROM tokens WHERE is_answer")]
+    rivals = answers if trace.is_right else WORDS.encode(trace.right_token)
+    fall = tiny.plain_pass(made, ids)[0][-1] - tiny.plain_pass(made, ids, remove)[0][-1]
+    assert node.effect == pytest.approx(
+        float(fall[WORDS.encode(trace.token)] - fall[rivals].mean()), abs=1e-3
+    )
+
+
 def test_bags_ablation_and_scripts(run, loaded, made, tmp_path, capsys, monkeypatch):
     neurons = top_neurons(run)
     bag = run.bag(neurons=neurons).save(f"{run.run} top")

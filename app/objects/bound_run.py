@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from neuroncat.app.objects import recast
 from neuroncat.app.objects.bound_bag import BoundBag
 from neuroncat.app.objects.bound_neuron import Address, BoundNeuron, addressed
+from neuroncat.app.objects.bound_trace import BoundTrace
 from neuroncat.app.objects.findings import BoundExplanation, StudyReport
 from neuroncat.app.objects.loaded_model import LoadedModel
 from neuroncat.catalog import compose, summary, usage
@@ -21,6 +22,8 @@ from neuroncat.catalog.store.rows import Rows, html_block
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.studies.results import Result, list_studies
 from neuroncat.catalog.tasks.task import Task
+from neuroncat.catalog.traces import Trace
+from neuroncat.catalog.traces.requests import list_traces
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -110,6 +113,12 @@ class BoundRun(Run):
         name = self.catalog.run(self).run
         stored = (row["experiment"] for row in list_studies(self.catalog) if row["run"] == name)
         return [recast(Result.load(self.catalog, experiment), StudyReport) for experiment in stored]
+
+    def traces(self) -> list[BoundTrace]:
+        """The traces of this run that are stored, newest first. `load().trace` makes them."""
+        with self.catalog.session():
+            stored = [Trace.load(self.catalog, row["experiment"]) for row in list_traces(self.catalog, self)]
+        return [recast(trace, BoundTrace, catalog=self.catalog) for trace in stored]
 
     def plot(self, *, fold: Fold | None = None) -> "Figure":
         """Where on the grid the model is right."""

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from neuroncat.app.objects import recast
 from neuroncat.app.objects.bound_bag import BoundBag
 from neuroncat.app.objects.bound_neuron import Address, BoundNeuron, addressed
+from neuroncat.app.objects.bound_trace import BoundTrace
 from neuroncat.app.objects.findings import BoundExplanation, StudyReport
 from neuroncat.catalog.bags import Bag, designs
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.store.rows import Rows, one_line
 from neuroncat.catalog.studies import plans
+from neuroncat.catalog.traces.requests import NODES
 
 if TYPE_CHECKING:
     from neuroncat.ingest import Subject
@@ -129,6 +131,30 @@ class LoadedModel:
 
         found = explain(self.catalog, prompt, self.run, live=True, subject=self.subject)
         return recast(found, BoundExplanation, catalog=self.catalog)
+
+    def trace(
+        self,
+        prompt: str,
+        place: int | None = None,
+        *,
+        nodes: int = NODES,
+        seed: int = 0,
+        overwrite: bool = False,
+    ) -> BoundTrace:
+        """The graph behind one token of an answer: by default the first wrong one, or else the last."""
+        from neuroncat.ingest import trace
+
+        found = trace(
+            self.catalog,
+            prompt,
+            self.run,
+            place=place,
+            nodes=nodes,
+            seed=seed,
+            overwrite=overwrite,
+            subject=self.subject,
+        )
+        return recast(found, BoundTrace, catalog=self.catalog)
 
     def record(self, neurons: Iterable[Address]) -> list[BoundNeuron]:
         """Store the grids of a bag, or of a list of neurons, and give those that had none."""

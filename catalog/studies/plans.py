@@ -97,6 +97,12 @@ STUDIES = {
             "as many random heads",
             ("top", "heads"),
         ),
+        _of_neurons(
+            "edges",
+            "Which of the leading heads and neurons feed which?",
+            "the same target, from a random source of the same layer",
+            "top",
+        ),
     )
 }
 

@@ -12,7 +12,7 @@ from neuroncat.catalog.store.rows import Row, Rows, html_block, one_line, printa
 from neuroncat.catalog.studies import error_steps
 from neuroncat.catalog.studies.plans import STUDIES, Options, Study
 
-TABLES = ("study_results", "patching_effects", "head_sources")
+TABLES = ("study_results", "patching_effects", "head_sources", "mean_edges")
 SHOWN = 12
 NO_GAP = "That is not clearly above zero: the model may not do this task."
 MATCHING_STUDIES = ("heuristic-knockout", "prompt-knockout", "failures")

@@ -12,16 +12,20 @@ import torch
 from torch import Tensor
 
 from neuroncat.catalog.asking import find_problem
-from neuroncat.catalog.explain import Contributions, Explanation, TokenExplanation, stored_or_live
+from neuroncat.catalog.explain import Contributions, Explanation, TokenExplanation, extremes, stored_or_live
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.ingest.interventions.activations import sites
 from neuroncat.ingest.interventions.edits import answers_under, intervene
+from neuroncat.ingest.interventions.effects import Effects, Part
+from neuroncat.ingest.interventions.run_means import has_means
 from neuroncat.ingest.interventions.subject import Subject
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.direct import DirectPath, check_direct_path
-from neuroncat.ingest.model.network import Site
+from neuroncat.ingest.model.network import Kind, Site
 from neuroncat.ingest.model.packing import Sequences
-from neuroncat.ingest.prompts.tokens import Prompts, token_texts, tokenize
+from neuroncat.ingest.prompts.tokens import Prompts, token_texts
+
+MEASURED = 12  # of each sign and by each ranking, among the neurons and among the heads
 
 
 def explain(
@@ -46,16 +50,13 @@ def _from_model(
     subject = Subject.of(catalog, run, subject, model, device)
     with subject.running() as runner:
         check_direct_path(runner.readout)
-        tokenizer = runner.network.tokenizer
-        prompts = tokenize(tokenizer, subject.template, problem)
-        stops = prompts.stops | run.checks_stop
-        prompts = replace(prompts, stops=stops, run_answer_tokens=subject.answer_tokens)
-        correct = bool(answers_under(runner, prompts).correct(tokenizer)[0])
+        prompts = subject.asked(problem)
+        correct = bool(answers_under(runner, prompts).correct(runner.network.tokenizer)[0])
         said = problem.answers()[0] if correct else _free_answer(runner, prompts)
-        return Explanation(run, problem, said, correct, list(_tokens(runner, prompts)), live=True)
+        return Explanation(run, problem, said, correct, list(_tokens(subject, runner, prompts)), live=True)
 
 
-def _tokens(runner: Runner, prompts: Prompts) -> Iterator[TokenExplanation]:
+def _tokens(subject: Subject, runner: Runner, prompts: Prompts) -> Iterator[TokenExplanation]:
     """For the one prompt, in reading order. A right token's rival is the average answer token."""
     network, readout, at = runner.network, runner.readout, prompts.predicting
     first, positions = np.nonzero(at)
@@ -72,6 +73,10 @@ def _tokens(runner: Runner, prompts: Prompts) -> Iterator[TokenExplanation]:
         lead = logit - (logits[read, usual].mean() if is_right[read] else logits[read, right[read]])
         token, right_token = token_texts(network.tokenizer, np.array([int(said[read]), int(right[read])]))
         parts = [neurons[read], heads[read]]
+        if has_means(subject, place):
+            effects = Effects.of(subject, runner, prompts, place, everywhere=False).of_token(int(said[read]))
+            rules = [effects, effects.plain()]
+            parts = [_with_totals(rules, part) for part in parts]
         yield TokenExplanation(place, token, right_token, float(logit), float(lead), parts)
 
 
@@ -89,6 +94,19 @@ def _parts(
     width = logits.shape[1] // len(where)
     layer, index = np.repeat([site.layer for site in where], width), np.tile(np.arange(width), len(where))
     return [Contributions(kind, layer, index, *rows) for rows in zip(activations, logits, leads, strict=True)]
+
+
+def _with_totals(rules: list[Effects], of: Contributions) -> Contributions:
+    """With the total effects of those that lead in either direction: by their direct path, or by a gradient rule."""
+    effects = rules[0]
+    kind: Kind = "neurons" if of.kind == "neuron" else "heads"
+    where = sites(effects.runner.network, kind)
+    rankings = [of.lead, *(np.hstack([rule.estimates(site)[0, 0] for site in where]) for rule in rules)]
+    chosen = np.unique(np.concatenate([extremes(ranking, MEASURED) for ranking in rankings]))
+    parts = (Part(Site(kind, int(of.layer[at])), int(of.index[at])) for at in chosen)
+    total = np.full(len(of.lead), np.nan)
+    total[chosen] = effects.falls(effects.removing([part]) for part in parts)[:, 0]
+    return replace(of, total=total)
 
 
 def _free_answer(runner: Runner, prompts: Prompts) -> str:

@@ -1,6 +1,6 @@
 """A stored run together with its model, ready for interventions."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,7 +19,7 @@ from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.devices import refusing_when_full
 from neuroncat.ingest.model.loading import model_of
 from neuroncat.ingest.model.packing import padded
-from neuroncat.ingest.prompts.tokens import Origin, Prompts
+from neuroncat.ingest.prompts.tokens import Origin, Prompts, tokenize
 
 
 @dataclass
@@ -71,6 +71,11 @@ class Subject:
                 f"the seed of run {self.run.run} now draws other weights: ingest it again with {option('overwrite')}"
             )
 
+    @cached_property
+    def memo(self) -> dict[Hashable, Any]:
+        """For what has been measured on this model and will be needed again."""
+        return {}
+
     @property
     def template(self) -> Template:
         return Template(self.run.template, self.run.template_name, self.run.chat, self.run.start_token)
@@ -79,6 +84,12 @@ class Subject:
     def answer_tokens(self) -> np.ndarray:
         query = "SELECT token_id FROM tokens WHERE run = $run AND is_answer ORDER BY token_id"
         return self.catalog.arrays(query, run=self.run.run)["token_id"]
+
+    def asked(self, problem: Problems) -> Prompts:
+        """One problem, which may lie outside the run's grid."""
+        prompts = tokenize(self._runner.network.tokenizer, self.template, problem)
+        stops = prompts.stops | self.run.checks_stop
+        return replace(prompts, stops=stops, run_answer_tokens=self.answer_tokens)
 
     def prompts(self, problems: Problems) -> Prompts:
         """Some of the run's problems, with the exact ids that the ingest fed."""

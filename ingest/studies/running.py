@@ -11,11 +11,12 @@ from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.rescue import save_result
 from neuroncat.catalog.store import file
 from neuroncat.catalog.store.reader import Catalog, RunName
-from neuroncat.catalog.store.rows import Row, Rows
+from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.runs import METHOD, Run, identity_of, now
 from neuroncat.catalog.studies.plans import SAMPLE, Head, Plan, make_plans
 from neuroncat.catalog.studies.results import TABLES, Result, is_stored
 from neuroncat.catalog.tasks.pairs import PairsFile
+from neuroncat.catalog.writer import numbered
 from neuroncat.ingest.interventions.subject import Subject
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.loading import Source, find_model, model_of
@@ -26,6 +27,7 @@ from neuroncat.ingest.studies import (
     diagnosis,
     failures,
     head_knockouts,
+    mean_edges,
     neuron_knockouts,
     patching,
     probes,
@@ -48,6 +50,7 @@ METHODS: dict[str, Callable[[Context], Findings]] = {
     "transfer": head_knockouts.transfer,
     "sources": sources.sources,
     "attention": redirecting.redirect,
+    "edges": mean_edges.edges,
 }
 
 
@@ -154,7 +157,7 @@ class StudySeries:
             self._check_serves(plan)
             with self._running(plan) as runner:
                 context = Context(runner, plan, self.subject, self.pairs_file, self.progress, self.memo)
-                tables = {name: _numbered(rows) for name, rows in METHODS[plan.study.name](context).items()}
+                tables = {name: numbered(rows) for name, rows in METHODS[plan.study.name](context).items()}
         except UnservedError as error:
             if not lenient:
                 raise
@@ -193,9 +196,3 @@ class StudySeries:
             if first:
                 runner.check_packing(prompts.sequences())
             yield runner
-
-
-def _numbered(rows: list[Row]) -> list[Row]:
-    """With their order, and each with every column that any of them has."""
-    blank = dict.fromkeys(Rows(rows).columns)
-    return [blank | row | {"turn": turn} for turn, row in enumerate(rows)]
