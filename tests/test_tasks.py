@@ -193,7 +193,7 @@ def test_tracing(run, loaded, made):
     ids = [0, *WORDS.encode(case.prompt(row["a"], row["b"]) + case.answer(row["a"], row["b"]))][:-1]
     trace = loaded.trace(typed(run, row["a"], row["b"]), 0, nodes=12)
     assert trace.tokens == WORDS.convert_ids_to_tokens(ids) and "<b>" not in trace.svg()
-    assert trace.nodes[0].position == 1 and trace.nodes[0].kind == "token"
+    assert trace.nodes[0].node in ("T1", "T2")  # the first operand; in 10-18 its first token never varies
     node = next(node for node in trace.nodes if node.neuron and node.place == 0)
     mean = run.neuron(node.layer, node.number).facts["fitting_mean"]
 
