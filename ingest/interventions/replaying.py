@@ -29,6 +29,7 @@ from neuroncat.catalog.store.file import check_can_store
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run, identity_of, now
+from neuroncat.catalog.writer import numbered
 from neuroncat.ingest.interventions.edits import Treatment, swap, treat
 from neuroncat.ingest.interventions.subject import Subject
 from neuroncat.ingest.interventions.swings import LabelList
@@ -99,8 +100,7 @@ def replay(
         seed,
     ]
     experiment = identity_of({"replay": what})[:12]
-    numbered = [row | {"turn": turn} for turn, row in enumerate(rows)]
-    experiment = save_result(catalog, experiment, {"replay_results": numbered}, run, bag, created=now())
+    experiment = save_result(catalog, experiment, {"replay_results": numbered(rows)}, run, bag, created=now())
     return usage.replay_results(catalog, experiment)
 
 

@@ -14,14 +14,15 @@ from pathlib import Path
 import numpy as np
 
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.store.paths import check_writable
+from neuroncat.catalog.rescue import save_result
+from neuroncat.catalog.store.file import check_can_store
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row
 from neuroncat.catalog.store.runs import now
 from neuroncat.catalog.traces import CHECKS, LOGIT, Node, Trace, node_name
 from neuroncat.catalog.traces.node_labels import labelled_and_folded
 from neuroncat.catalog.traces.requests import NODES, TraceRequest
-from neuroncat.catalog.writer import Tables, numbered, write_experiment
+from neuroncat.catalog.writer import Tables, numbered
 from neuroncat.ingest.interventions.direct_edges import DirectEdges
 from neuroncat.ingest.interventions.edits import Treatment, intervene
 from neuroncat.ingest.interventions.effects import KINDS, Effects, Part
@@ -56,17 +57,16 @@ def trace(
     request = TraceRequest.of(catalog, text, run, place, nodes, seed)
     if not overwrite and (stored := request.stored(catalog)):
         return stored
-    check_writable(catalog.path)
+    check_can_store(catalog.path)
     subject = Subject.of(catalog, request.run, subject, model, device)
     with subject.running() as runner:
         prompts = subject.asked(request.problem)
         said = _predicted(runner, prompts)
         request = request.settled((said == prompts.following[prompts.predicting][::-1]).tolist())
         tables = _measured(subject, runner, request, prompts, int(said[request.place]))
-    with catalog.session(write=True):
-        # The run may have been replaced while the model ran.
-        write_experiment(catalog, request.experiment, tables, run=catalog.run(request.run).run)
-        return Trace.load(catalog, request.experiment)
+    return Trace.load(
+        catalog, save_result(catalog, request.experiment, tables, request.run, overwrite=overwrite)
+    )
 
 
 def _predicted(runner: Runner, prompts: Prompts) -> np.ndarray:
