@@ -1,5 +1,6 @@
-"""A bag as a file for other tools: JSON, CSV, a Neuronpedia list, or a script that needs no neuroncat."""
+"""A bag as a file for other tools: JSON, a table, a Neuronpedia list, or a script that needs no neuroncat."""
 
+import io
 import json
 import re
 from importlib.resources import files
@@ -20,6 +21,7 @@ from neuroncat.catalog.bags import (
     with_notes,
 )
 from neuroncat.catalog.errors import NeedsModelError, NeuroncatError
+from neuroncat.catalog.store.formats import ENDINGS, format_of
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run
@@ -28,6 +30,8 @@ BAG_VERSION = 1
 NEURONPEDIA_MOST = 150  # entries in a quick list
 SCRIPTS = ("transformer-lens", "nnsight", "hooks")
 SUFFIXES = {"json": ".json", "csv": ".csv", "neuronpedia": ".json"} | dict.fromkeys(SCRIPTS, ".py")
+TABLES = ("csv", "parquet", "markdown", "latex")  # a row for each neuron
+FORMATS = {"hooks": ".py"} | SUFFIXES | {form: ENDINGS[form] for form in TABLES}  # an ending names its first
 RUN_FIELDS = (
     *(
         "run",
@@ -50,14 +54,29 @@ def export(
     catalog: Catalog, bag: str | Bag, form: str = "json", run: RunName = None, experiment: bool = False
 ) -> str:
     """The file's text. `experiment` adds the prompts, controls and accuracy of the bag's latest ablation."""
-    if form not in SUFFIXES:
-        raise NeuroncatError(f"unknown format {form!r}: choose from {', '.join(SUFFIXES)}")
-    if experiment and form in ("csv", "neuronpedia"):
+    if form == "parquet":
+        raise NeuroncatError("Parquet is not text: use `export_bytes`, or `bag.rows.save` for its neurons")
+    return export_bytes(catalog, bag, form, run, experiment).decode()
+
+
+def format_for(path: Path, asked: str | None) -> str:
+    """A file whose ending names no format gets JSON, unless that ending belongs to another kind of table."""
+    if not asked and path.suffix.lower() in (".xlsx", ".xls", ".ods", ".tsv", ".feather", ".arrow", ".pq"):
+        raise NeuroncatError(f"a bag cannot be written as {path.suffix}: use .csv or .parquet")
+    return format_of(path, asked, FORMATS) or "json"
+
+
+def export_bytes(
+    catalog: Catalog, bag: str | Bag, form: str = "json", run: RunName = None, experiment: bool = False
+) -> bytes:
+    if form not in FORMATS:
+        raise NeuroncatError(f"unknown format {form!r}: choose from {', '.join(FORMATS)}")
+    if experiment and form in (*TABLES, "neuronpedia"):
         raise NeuroncatError(f"a {form} list cannot carry an experiment: use json or a script")
     with catalog.session():
         bag = as_bag(catalog, bag)
         run = applied_run(catalog, bag, run)
-        if run.untrained and form not in ("json", "csv"):
+        if run.untrained and form not in ("json", *TABLES):
             raise NeuroncatError(
                 f"run {run.run} has random weights, which no other tool can load: use json or csv"
             )
@@ -72,11 +91,13 @@ def export(
         if form in SCRIPTS:
             content["check"] = _known_logits(catalog, run)
     if form == "json":
-        return _json_lines(content) + "\n"
-    if form == "csv":
-        return Rows(row | {"heuristics": "; ".join(row["heuristics"])} for row in content["neurons"]).to_csv()
+        return (_json_lines(content) + "\n").encode()
+    if form in TABLES:
+        rows = Rows(row | {"heuristics": "; ".join(row["heuristics"])} for row in content["neurons"])
+        rows.write(out := io.BytesIO(), form)
+        return out.getvalue()
     if form == "neuronpedia":
-        return _neuronpedia_list(bag, run).to_json()
+        return _neuronpedia_list(bag, run).to_json().encode()
     del content["bag"]["target_pairs"]
     scripts = files("neuroncat.catalog.bags") / "scripts"
     head, ablate, tail = (
@@ -84,7 +105,7 @@ def export(
     )
     # pformat writes every string as a literal, so no name or template can become code.
     data = f"BAG = {pformat(content, width=200, compact=True, sort_dicts=False)}\n"
-    return "\n\n".join([head, ablate, tail, data, 'if __name__ == "__main__":\n    main()\n'])
+    return "\n\n".join([head, ablate, tail, data, 'if __name__ == "__main__":\n    main()\n']).encode()
 
 
 def document(catalog: Catalog, bag: Bag, run: Run) -> dict[str, Any]:

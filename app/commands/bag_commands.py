@@ -15,9 +15,11 @@ from neuroncat.app.commands.options import (
     FormatOption,
     MovedModel,
     OtherRun,
+    Output,
     Overwrite,
     RunOption,
     Seed,
+    check_printable,
     open_catalog,
     say,
     show,
@@ -184,13 +186,11 @@ def export(
         str | None,
         Option(
             "--format",
-            help="json, csv, neuronpedia, or a script: transformer-lens, nnsight, hooks.",
-            show_default="json; csv for a .csv file; hooks for .py",
+            help="json, csv, parquet, markdown, latex, neuronpedia, or a script: transformer-lens, nnsight, hooks.",
+            show_default="json; for a file, as its ending says",
         ),
     ] = None,
-    output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help="Default: standard output.")
-    ] = None,
+    output: Output = None,
     experiment: Annotated[
         bool,
         Option(
@@ -205,23 +205,23 @@ def export(
     db: Db = DB,
 ) -> None:
     """Write a bag for use in other tools."""
-    from neuroncat.catalog.export import export
-    from neuroncat.catalog.store.paths import check_new, write_text
+    from neuroncat.catalog.export import export_bytes, format_for
+    from neuroncat.catalog.store.paths import check_new, drafting
 
+    form = form and form.lower()
     if output:
         check_new(output, overwrite)
+    form = format_for(output, form) if output else check_printable(form or "json")
     catalog = open_catalog(db)
-    form = (
-        form or {".csv": "csv", ".py": "hooks"}.get(output.suffix.lower() if output else "", "json")
-    ).lower()
     try:
-        text = export(catalog, name, form, run, experiment)
+        content = export_bytes(catalog, name, form, run, experiment)
     except NeedsModelError:
         from neuroncat.ingest import ablate
 
         ablate(catalog, name, run=run, model=model, device=device)
-        text = export(catalog, name, form, run, experiment)
+        content = export_bytes(catalog, name, form, run, experiment)
     if output:
-        write_text(output, text, overwrite)
+        with drafting(output, overwrite) as draft:
+            draft.write_bytes(content)
     else:
-        sys.stdout.write(text)
+        sys.stdout.buffer.write(content)

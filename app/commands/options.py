@@ -40,6 +40,7 @@ RunOption = Annotated[str | None, Option("--run", metavar="RUN", help="Needed if
 FormatOption = Annotated[
     Format, Option("--format", case_sensitive=False, callback=check_printable, help="How to print the rows.")
 ]
+Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Default: standard output.")]
 Place = Annotated[int, Option(help="The answer token, counted from the end: 0 is the last.")]
 Device = Annotated[
     str | None, Option(help="cpu, cuda, cuda:1, or auto to spread the model. Default: CUDA if present.")

@@ -11,6 +11,8 @@ from neuroncat.app.commands.options import (
     Device,
     Format,
     FormatOption,
+    Output,
+    Overwrite,
     RunOption,
     Seed,
     open_catalog,
@@ -110,10 +112,21 @@ def ingest(
 
 @commands.command()
 def sql(
-    query: Annotated[str, Argument(help="One SELECT.")], form: FormatOption = Format.table, db: Db = DB
+    query: Annotated[str, Argument(help="One SELECT.")],
+    form: Annotated[
+        Format | None,
+        Option("--format", case_sensitive=False, show_default="table; for a file, as its ending says"),
+    ] = None,
+    output: Output = None,
+    overwrite: Overwrite = False,
+    db: Db = DB,
 ) -> None:
     """Query the catalog. It only reads."""
-    show(open_catalog(db).sql(query), form)
+    with open_catalog(db).stream(query) as rows:
+        if output:
+            rows.save(output, form, overwrite)
+        else:
+            show(rows, form or Format.table)
 
 
 @commands.command()

@@ -59,7 +59,9 @@ class BoundBag(Bag):
 
     def export(
         self,
-        form: Literal["json", "csv", "neuronpedia", "transformer-lens", "nnsight", "hooks"] = "json",
+        form: Literal[
+            "json", "csv", "markdown", "latex", "neuronpedia", "transformer-lens", "nnsight", "hooks"
+        ] = "json",
         *,
         run: RunName = None,
         experiment: bool = False,

@@ -11,9 +11,12 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
+from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from neuroncat.catalog.errors import NeuroncatError, first_line
+from neuroncat.catalog.errors import NeuroncatError, first_line, option
+from neuroncat.catalog.store import paths
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -59,6 +62,15 @@ class Tabular(ABC):
         else:
             raise NeuroncatError(f"unknown format {form!r}: choose from {', '.join(ENDINGS)}")
 
+    def save(self, path: str | PathLike[str], format: str | None = None, overwrite: bool = False) -> None:
+        """Write a file, by default in the format that its ending names."""
+        if not (form := format_of(path := Path(path), format)):
+            raise NeuroncatError(
+                f"{path} ends in none of {', '.join(ENDINGS.values())}: rename it, or pass {option('format')}"
+            )
+        with paths.drafting(path, overwrite) as draft, draft.open("wb") as out:
+            self.write(out, form)
+
     def to_table(self) -> str:
         return self._written("table").decode()
 
@@ -82,6 +94,14 @@ class Tabular(ABC):
     def _written(self, form: str) -> bytes:
         self.write(out := io.BytesIO(), form)
         return out.getvalue()
+
+
+def format_of(path: Path, asked: str | None, endings: dict[str, str] = ENDINGS) -> str | None:
+    """The format that was asked for, or else the one that the file's ending names. The two may not disagree."""
+    named = [form for form, ending in endings.items() if ending == path.suffix.lower()]
+    if asked and named and asked not in named and named != ["table"]:  # any text may go in a .txt
+        raise NeuroncatError(f"{path} is named as {named[0]}, but {option('format')} is {asked}")
+    return asked or next(iter(named), None)
 
 
 def printable(text: str) -> str:

@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from neuroncat.catalog.errors import NeuroncatError, option
@@ -39,16 +40,21 @@ def check_writable(path: Path) -> None:
 
 
 def write_text(path: Path, text: str, overwrite: bool = False) -> None:
-    """Write a file whole or not at all, and never over another unless asked."""
+    with drafting(path, overwrite) as draft:
+        draft.write_text(text, encoding="utf-8", newline="")
+
+
+@contextmanager
+def drafting(path: Path, overwrite: bool) -> Iterator[Path]:
+    """Where to write a file so that it appears whole or not at all, and never over another unless asked."""
     check_new(path, overwrite)
     path = path.expanduser().resolve()  # a link stays a link
     try:
         with tempfile.TemporaryDirectory(prefix=".neuroncat-", dir=path.parent) as folder:
-            draft = Path(folder) / "draft"
-            draft.write_text(text, encoding="utf-8", newline="")
+            yield (draft := Path(folder) / "draft")
             draft.replace(path)
     except OSError as error:
-        raise NeuroncatError(f"cannot write to {path}: {error.strerror}") from error
+        raise NeuroncatError(f"cannot write to {path}: {error.strerror or error}") from error
 
 
 def check_new(path: Path, overwrite: bool) -> None:

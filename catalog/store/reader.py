@@ -24,6 +24,7 @@ from neuroncat.catalog.store.paths import DEFAULT_PATH
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.store.stored_tasks import read_task
+from neuroncat.catalog.store.streams import Stream
 from neuroncat.catalog.tasks.task import Problems, Task
 
 if TYPE_CHECKING:
@@ -86,6 +87,13 @@ class Catalog:
         """The same as a numpy array for each column."""
         with self._selecting(query, parameters) as (connection, query, bound):
             return dict(file.driver(connection).execute(query, bound).fetchnumpy())
+
+    @contextmanager
+    def stream(self, query: str, /, **parameters: Any) -> Iterator[Stream]:
+        """The same, to `save` or `write` inside the block without holding it in memory."""
+        with self._selecting(query, parameters) as (connection, query, bound):
+            result = file.driver(connection).execute(query, bound)
+            yield Stream(_distinct([name for name, *_ in result.description]), result)
 
     def runs(self) -> list[Run]:
         columns = ", ".join(f'"{field.name}"' for field in fields(Run))
