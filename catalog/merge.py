@@ -135,7 +135,7 @@ def _copy_run(catalog: Catalog, source: Catalog, run: Run) -> Run:
                 insert(
                     connection,
                     name,
-                    _arrow(source, f"FROM {name} WHERE run = $run", run=run.run),
+                    source.arrow(f"FROM {name} WHERE run = $run", run=run.run),
                     run=stored.run,
                 )
     return stored
@@ -150,7 +150,7 @@ def _top_up(catalog: Catalog, own: Run, source: Catalog, run: Run) -> Run:
             keys = f"SELECT DISTINCT {text} AS key FROM {name} WHERE run = $run"
             held = catalog.arrays(keys, run=own.run)["key"]
             query = f"FROM {name} WHERE run = $run AND {text} NOT IN (SELECT unnest($held::VARCHAR[]))"
-            insert(connection, name, _arrow(source, query, run=run.run, held=held.tolist()), run=own.run)
+            insert(connection, name, source.arrow(query, run=run.run, held=held.tolist()), run=own.run)
         mark_grids(connection, own.run)
         add_notes(catalog, own, notes_of(source, run))
     return own
@@ -188,14 +188,9 @@ def _copy_experiments(
             remove_everywhere(connection, experiment=held[key])
         for name in tables_with("experiment"):
             query = f"FROM {name} WHERE experiment IN (SELECT unnest($new::VARCHAR[]))"
-            rows = _arrow(source, query, new=list(new))
+            rows = source.arrow(query, new=list(new))
             for key in names.keys() & rows.column_names:
                 renamed = pa.array([names[key].get(old) for old in rows[key].to_pylist()], pa.string())
                 rows = rows.drop_columns(key).append_column(key, renamed)
             insert(connection, name, rows)
     return len(new)
-
-
-def _arrow(source: Catalog, query: str, **parameters: object) -> pa.Table:
-    with source.session() as connection:
-        return file.driver(connection).execute(query, parameters).to_arrow_table()

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from neuroncat.catalog.errors import NeuroncatError, option
@@ -44,10 +44,14 @@ def write_text(path: Path, text: str, overwrite: bool = False) -> None:
         draft.write_text(text, encoding="utf-8", newline="")
 
 
-@contextmanager
-def drafting(path: Path, overwrite: bool) -> Iterator[Path]:
+def drafting(path: Path, overwrite: bool) -> AbstractContextManager[Path]:
     """Where to write a file so that it appears whole or not at all, and never over another unless asked."""
     check_new(path, overwrite)
+    return replacing(path)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
     path = path.expanduser().resolve()  # a link stays a link
     try:
         with tempfile.TemporaryDirectory(prefix=".neuroncat-", dir=path.parent) as folder:

@@ -29,6 +29,7 @@ from neuroncat.catalog.tasks.task import Problems, Task
 
 if TYPE_CHECKING:
     import pandas as pd
+    import pyarrow as pa
 
 RunName = str | Run | None  # None is the catalog's only run
 KEPT_TASKS = 16
@@ -87,6 +88,11 @@ class Catalog:
         """The same as a numpy array for each column."""
         with self._selecting(query, parameters) as (connection, query, bound):
             return dict(file.driver(connection).execute(query, bound).fetchnumpy())
+
+    def arrow(self, query: str, /, **parameters: Any) -> "pa.Table":
+        """The same as an Arrow table."""
+        with self._selecting(query, parameters) as (connection, query, bound):
+            return file.driver(connection).execute(query, bound).to_arrow_table()
 
     @contextmanager
     def stream(self, query: str, /, **parameters: Any) -> Iterator[Stream]:
