@@ -313,6 +313,29 @@ CREATE TABLE neuron_notes (
     note VARCHAR NOT NULL
 );
 
+-- Each place of a run that `neuroncat extract` cut down. The tables of neurons then hold only those that were kept.
+CREATE TABLE extracts (
+    run VARCHAR NOT NULL,
+    place INTEGER NOT NULL,
+    source_identity VARCHAR NOT NULL,   -- of the whole run
+    top INTEGER NOT NULL,               -- how many leading neurons were asked for
+    kept INTEGER NOT NULL,              -- those, and the neurons of the leading heuristics, bags and traces
+    neurons INTEGER NOT NULL,           -- these three are the whole run's
+    top_labelled DOUBLE,
+    median_explained DOUBLE
+);
+
+-- Sums over the labels that an extract leaves out, other than echoes. They keep the views of contributions whole.
+CREATE TABLE omitted_labels (
+    run VARCHAR NOT NULL,
+    place INTEGER NOT NULL,
+    heuristic VARCHAR NOT NULL,
+    labels INTEGER NOT NULL,
+    best FLOAT NOT NULL,                -- the most that one of them explains
+    contribution DOUBLE,
+    held_out_contribution DOUBLE
+);
+
 -- A named set of one run's neurons. An edit moves its results to a copy with the old members: an edition.
 CREATE TABLE bags (
     bag VARCHAR NOT NULL,               -- unique in the file
@@ -597,21 +620,29 @@ SELECT
     contribution, held_out_contribution, sampled
 FROM stored_labels JOIN heuristics USING (run, heuristic) JOIN runs USING (run);
 
+-- Each heuristic's labels at a place, summed over the whole run, in an extract too. Echoes are left out.
+CREATE VIEW label_totals AS
+SELECT run, place, heuristic, sum(labels)::BIGINT AS labels, max(best) AS best, sum(contribution) AS contribution,
+    sum(held_out_contribution) AS held_out_contribution
+FROM (
+    SELECT run, place, heuristic, 1 AS labels, explained AS best, contribution, held_out_contribution
+    FROM stored_labels WHERE NOT is_echo UNION ALL FROM omitted_labels
+) GROUP BY ALL;
+
 -- What the model uses: contributions summed over all labels of a heuristic and of those nearly equal to it.
 CREATE VIEW heuristic_contributions AS
 SELECT run, place, heuristic, description, family, variable, rules, labels, contribution, held_out_contribution,
     measured, low, high, control, control_low, control_high
 FROM (
-    SELECT run, place, coalesce(leader, label.heuristic) AS heuristic, count(DISTINCT label.heuristic) AS rules,
-        count(*) AS labels, sum(contribution) AS contribution, sum(held_out_contribution) AS held_out_contribution
-    FROM stored_labels AS label LEFT JOIN heuristic_leaders USING (run, place, heuristic)
-    WHERE NOT is_echo GROUP BY 1, 2, 3
+    SELECT run, place, coalesce(leader, label_totals.heuristic) AS heuristic, count(*) AS rules,
+        sum(labels)::BIGINT AS labels, sum(contribution) AS contribution, sum(held_out_contribution) AS held_out_contribution
+    FROM label_totals LEFT JOIN heuristic_leaders USING (run, place, heuristic) GROUP BY 1, 2, 3
 ) JOIN heuristics USING (run, heuristic) LEFT JOIN stored_measurements USING (run, place, heuristic);
 
 CREATE VIEW family_contributions AS
-SELECT run, place, family, count(DISTINCT heuristic) AS rules, count(*) AS labels,
+SELECT run, place, family, count(*) AS rules, sum(labels)::BIGINT AS labels,
     sum(contribution) AS contribution, sum(held_out_contribution) AS held_out_contribution
-FROM neuron_labels WHERE NOT is_echo GROUP BY ALL;
+FROM label_totals JOIN heuristics USING (run, heuristic) GROUP BY ALL;
 
 -- The gradient of the lead at each top neuron, on a sample of fitting prompts.
 CREATE VIEW neuron_gradients AS

@@ -10,6 +10,8 @@ from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run
 
+SHOWN = 4  # of each place, on an overview
+
 
 @dataclass(frozen=True, eq=False)
 class Carrier:
@@ -19,7 +21,7 @@ class Carrier:
     grid: Grid | None
 
 
-def leading(catalog: Catalog, run: Run, place: int, count: int = 4) -> list[Carrier]:
+def leading(catalog: Catalog, run: Run, place: int, count: int = SHOWN) -> list[Carrier]:
     with catalog.session():
         rows = [row for row in usage.heuristics(catalog, run, place, count) if row["contribution"] > 0]
         texts = [row["heuristic"] for row in rows]

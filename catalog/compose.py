@@ -32,7 +32,7 @@ def where(
     run = catalog.run(run)
     catalog.check_condition(condition, "neuron_labels", "family = 'modulo'")
     neurons = _labelled(catalog, run, place, limit, f"({condition}\n)", echoes="is_echo" in condition.lower())
-    return Bag(run, neurons, recipe_of(f"where {condition}", place, limit))
+    return Bag(run, neurons, recipe_of(f"where {condition}{_among(catalog, run)}", place, limit))
 
 
 def for_prompt(
@@ -52,7 +52,9 @@ def for_prompt(
     condition = f"place < {len(found[0]['answer_ids'])} AND {ACTIVE}"
     [shown] = problem.questions()
     neurons = _labelled(catalog, run, place, limit, condition, holding=catalog.holding(run, problem))
-    return Bag(run, neurons, recipe_of(f"prompt {shown}", place, limit), shown, _pairs(problem))
+    return Bag(
+        run, neurons, recipe_of(f"prompt {shown}{_among(catalog, run)}", place, limit), shown, _pairs(problem)
+    )
 
 
 def for_prompts(
@@ -104,6 +106,7 @@ def of_neurons(
     among = f"SELECT place, layer, neuron FROM {listed('place, layer, neuron', members)}"
     bag = Bag(run, dict.fromkeys(members, ()), recipe)
     bag.check_fits(run)
+    catalog.check_kept(run, members)
     bag.neurons.update(
         _labelled(catalog, run, None, None, f"is_primary AND (place, layer, neuron) IN ({among})")
     )
@@ -211,6 +214,10 @@ def _labelled(
         **parameters,
     )
     return {Neuron(row["place"], row["layer"], row["neuron"]): tuple(row["heuristics"]) for row in rows}
+
+
+def _among(catalog: Catalog, run: Run) -> str:
+    return ", in an extract" if catalog.left_out(run) else ""
 
 
 def _pairs(problems: Problems) -> frozenset[Pair]:

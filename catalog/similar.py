@@ -64,7 +64,7 @@ def clusters(
     check_count(count, option("count"))
     if not 0 < below <= 1:
         raise NeuroncatError(f"{option('below')} is a share of variance, above 0 and at most 1, not {below}")
-    run = catalog.run(run)
+    catalog.check_whole(run := catalog.run(run))
     catalog.check_place(run, place)
     rows = catalog.sql(
         "FROM (SELECT layer, neuron, effect, explained FROM stored_neurons WHERE run = $run AND place = $place AND is_top"

@@ -198,6 +198,7 @@ def list_bags(catalog: Catalog, editions: bool = False) -> Rows:
 
 def neuron_rows(catalog: Catalog, run: Run, neurons: list[Neuron]) -> Rows:
     """These neurons' rows of `neurons`, in the order given."""
+    catalog.check_kept(run, neurons)
     return catalog.sql(
         f"SELECT neurons.* FROM neurons JOIN {listed('place, layer, neuron', neurons)} USING (place, layer, neuron)"
         " WHERE run = $run ORDER BY position",

@@ -71,6 +71,8 @@ def compare(
             )
         for run in runs:
             catalog.check_place(run, place or 0)
+            if show != "use":
+                catalog.check_whole(run)
         places = [place] if place is not None else range(min((run.places for run in runs), default=0))
         notes, rows = differences(catalog, runs), list[Row]()
         for run in runs:

@@ -206,6 +206,7 @@ class Catalog:
     def fits(self, run: Run, neurons: Sequence[tuple[int, int, int]]) -> list[Fit]:
         """The labels of each of these (place, layer, neuron). One with none predicts its mean."""
         with self.session():
+            self.check_kept(run, neurons)
             rows = self.sql(
                 "SELECT position, heuristic, coefficient, active_inside, is_echo,"
                 f" coalesce(baseline, fitting_mean) AS baseline FROM {listed('place, layer, neuron', neurons)}"
@@ -224,6 +225,7 @@ class Catalog:
 
     def neuron_values(self, run: Run, column: str, place: int | None = None) -> np.ndarray:
         """A column of `stored_neurons` as [places, layers, neurons]; at one place, [layers, neurons]."""
+        self.check_whole(run)
         found = self.arrays(
             f"SELECT {column} FROM stored_neurons WHERE run = $run AND place = coalesce($place, place)"
             " ORDER BY place, layer, neuron",
@@ -238,6 +240,7 @@ class Catalog:
             run = self.run(run)
             self.check_neuron(run, layer, neuron)
             stack = self.grids(place, run, [(layer, neuron)])
+            self.check_kept(run, [(place, layer, neuron)])
         if not len(stack.values):
             raise NeuroncatError(
                 f"L{layer} N{neuron} has no stored grid at place {place}: "
@@ -261,7 +264,7 @@ class Catalog:
         prompts: np.ndarray | slice = slice(None),
     ) -> Iterator[GridStack]:
         """The grids of a place's top neurons, a bounded number of cells at a time; with `prompts`, only on those."""
-        run = self.run(run)
+        self.check_whole(run := self.run(run))
         problems, held_out = self.problems(run, place)
         query = "SELECT layer, neuron FROM stored_neurons WHERE run = $run AND place = $place AND is_top ORDER BY ALL"
         neurons = np.column_stack([*self.arrays(query, run=run.run, place=place).values()]).tolist()
@@ -306,6 +309,37 @@ class Catalog:
             problems, _ = self.problems(run, place)
             [fit] = self.fits(run, [(place, layer, neuron)])
         return Grid.of(problems, fit.predict(problems))
+
+    def left_out(self, run: Run) -> str:
+        """What an extract lacks, in words; nothing for a whole run."""
+        found = self.arrays("SELECT kept, neurons FROM extracts WHERE run = $run", run=run.run)
+        if not len(found["kept"]):
+            return ""
+        return (
+            f"Run {run.run} is an extract: it holds {found['kept'].sum():,} of the whole run's {found['neurons'].sum():,}"
+            f" {run.unit}s, counted once for each place. Accuracy, labelled shares, the ranking of heuristics and stored"
+            f" results are the whole run's. Lists of {run.unit}s, and sums over them, cover only those that are here."
+        )
+
+    def check_whole(self, run: Run) -> None:
+        """For whatever reads every neuron, or every top neuron."""
+        if self.left_out(run):
+            raise NeuroncatError(
+                f"run {run.run} is an extract of a few leading {run.unit}s, and this needs the whole run's catalog"
+            )
+
+    def check_kept(self, run: Run, neurons: Sequence[tuple[int, int, int]]) -> None:
+        """For whatever reads these (place, layer, neuron)."""
+        if not self.left_out(run):
+            return
+        for row in self.sql(
+            f"FROM {listed('place, layer, neuron', neurons)} ANTI JOIN (FROM stored_neurons WHERE run = $run)"
+            " USING (place, layer, neuron) ORDER BY position LIMIT 1",
+            run=run.run,
+        ):
+            raise NeuroncatError(
+                f"run {run.run} is an extract, and leaves out L{row['layer']} N{row['neuron']} at place {row['place']}"
+            )
 
     @staticmethod
     def check_place(run: Run, place: int) -> None:

@@ -37,6 +37,7 @@ class Subject:
 
     def __post_init__(self) -> None:
         self.run = self.catalog.run(self.run)
+        self.catalog.check_whole(self.run)
 
     @classmethod
     def of(

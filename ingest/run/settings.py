@@ -30,7 +30,7 @@ class Like:
 
     @classmethod
     def of(cls, catalog: Catalog, name: str) -> "Like":
-        run = catalog.run(name)
+        catalog.check_whole(run := catalog.run(name))
         grids = catalog.arrays("SELECT place, layer, neuron FROM grids WHERE run = $run", run=run.run)
         return cls(run, catalog.problems(run)[1], np.stack(list(grids.values())))
 
