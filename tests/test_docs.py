@@ -122,6 +122,13 @@ def test_the_studies_commands(demo, succeed):
     assert Path("neuroncat-report.html").exists()
 
 
+def test_the_traces_page(demo, succeed):
+    for _, name, *arguments in lines("docs/traces.md"):
+        assert succeed(name, *arguments, *(["--sample", 4, "--top", 8] if name == "study" else []))
+    assert run_python(blocks("docs/traces.md", "python"))["stored"]
+    assert all(demo.sql(query) for query in blocks("docs/traces.md", "sql"))
+
+
 def test_the_models_commands(demo, succeed):
     succeed("bag", "create", "units", "--for", "result % 10 = 3", "--limit", 5)
     small = ["--operands", "0-11", "--template", "bare", "--top", 4, "--db", "other.duckdb"]

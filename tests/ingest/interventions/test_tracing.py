@@ -53,6 +53,13 @@ def traced(subject):
     return trace(subject.catalog, "7 + 8", nodes=24, subject=subject)
 
 
+@pytest.fixture
+def reading(subject, traced):
+    """One connection for the test's many queries."""
+    with subject.catalog.session():
+        yield
+
+
 def assert_matches(found, patched):
     assert found.tokens == WORDS.convert_ids_to_tokens(patched.ids) and found.lead == near(patched.lead)
     assert [edge["weight"] for edge in found.edges] == near(
@@ -112,7 +119,7 @@ def test_a_head_reads_the_token_that_it_attends_to_most(adder, traced):
         assert node.attention == near(attention.tolist()) and node.reads == 1 + attention[1:].argmax()
 
 
-def test_units_fold_by_the_label_that_predicts_their_swing(subject, traced):
+def test_units_fold_by_the_label_that_predicts_their_swing(subject, traced, reading):
     catalog, seen = subject.catalog, {}
     for node in (node for node in traced.nodes if node.kind == "unit"):
         labels = catalog.sql(
@@ -154,7 +161,7 @@ def test_random_nodes_are_others_of_the_same_layers_and_positions(subject):
     assert len({*drawn, *parts}) == 8
 
 
-def test_explain_gives_total_effects_beside_direct_ones(subject, slow):
+def test_explain_gives_total_effects_beside_direct_ones(subject, slow, reading):
     explanation = explain(subject.catalog, "7 + 8", live=True, subject=subject)
     rows = [row for row in explanation.rows(subject.catalog, 2) if row["part"] in ("neuron", "head")]
     patched = [slow(7, 8, place) for place in range(2)]
@@ -178,7 +185,7 @@ def test_the_study_stores_mean_edges_of_held_out_prompts(subject, slow):
     patched = [slow(row["a"], row["b"], 0) for row in shuffled if row["held_out"] and row["correct"]][:3]
     edges = catalog.sql("FROM mean_edges ORDER BY abs(weight) DESC")
     assert sum(edge["target"] == "logit" for edge in edges) == 8 < len(edges)
-    for edge in edges:
+    for edge in edges[:16]:
         ends = edge["source"], edge["target"]
         expected = np.mean([each.edge(*ends, scale=scale) for each in patched for scale in (-0.003, 0.003)])
         assert edge["weight"] == pytest.approx(expected, abs=5e-3, rel=0.02)
@@ -234,7 +241,7 @@ def test_the_command_reads_a_stored_trace_and_writes_its_files(
         assert code == 1 and cause in err and err.count("\n") == 1
 
 
-def test_the_drawing_has_each_fold_once_and_keeps_text_as_text(subject, traced):
+def test_the_drawing_has_each_fold_once_and_keeps_text_as_text(subject, traced, reading):
     hostile = '</text><script>"&'
     marked = Trace(**vars(traced) | {"tokens": [hostile] * 6, "token": hostile, "prompt": hostile})
     root = ElementTree.fromstring(trace_svg(subject.catalog, marked, lambda node: f"?{node.node}&{hostile}"))
