@@ -75,7 +75,7 @@ def save_result(
     """
 
     def prepare(spare: Catalog) -> None:
-        for each in filter(None, (run, bag and bag.run)):
+        for each in filter(None, (run, bag.run if bag else None)):
             write_run(spare, each, {})
         if bag:
             save_bag(spare, bag.name, bag)
@@ -85,7 +85,9 @@ def save_result(
             file.create(target.path)
         with target.session(write=True):
             # The run and the bag may have changed while the model ran.
-            columns = {"run": run and target.run(run).run} | ({"bag": _home(target, bag)} if bag else {})
+            columns = {"run": target.run(run).run if run else None} | (
+                {"bag": _home(target, bag)} if bag else {}
+            )
             name = result_name(experiment, columns.get("bag"))
             write_experiment(target, name, tables, **columns, **shared)
             return name

@@ -83,7 +83,7 @@ def _find(task: str | Path) -> dict[str, Any]:
             f"unknown operator or task {str(task)!r}: choose from {', '.join(NAMES)}, or give a TOML file"
         )
     try:
-        keys = tomllib.loads(read_text(path, "UTF-8"))
+        keys = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise NeuroncatError(f"{path} is not a TOML file: {error}") from error
     if strange := [key for key in keys if key not in KEYS]:

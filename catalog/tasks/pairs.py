@@ -1,5 +1,6 @@
 """Pairs files: any task, as prompts and counterfactuals with their answers."""
 
+import logging
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from neuroncat.catalog.store.spreadsheets import SheetRow, read_sheet
 
 COLUMNS = ("prompt", "counterfactual", "answer", "counterfactual_answer")
 RESERVED = ("rest", "all", "mixed")  # results use these beside the names of token groups
-ROW_NUMBERS = ("id", "index", "row", "#")  # an operand may match one by chance
+ROW_NUMBERS = r"id|index|row|#|level_0|unnamed:_0[.\d]*"  # an operand may match one by chance
+AS_FLOAT = r"(-?\d+)[.,]00?"  # a whole number, as pandas or a spreadsheet may write it
 MAX_GROUPS = 20
 Span = tuple[int, int]
 
@@ -42,17 +44,14 @@ class PairsFile:
         rows = read_sheet(path, COLUMNS)
         further = [name for name in rows[0].cells if name not in COLUMNS] if rows else []
         filled = {name: [row for row in rows if row.cells[name].strip()] for name in further}
-        groups = [
-            name
-            for name in further
-            if name not in ROW_NUMBERS and any(_in_prompt(row, name) for row in filled[name])
-        ]
+        groups = [name for name in further if _names_spans(name, filled[name])]
         ignored = [name for name in further if filled[name] and name not in groups]
         spaced = [row for row in rows if row.cells["counterfactual"][:1] == " " != row.cells["prompt"][:1]]
-        if 2 * len(spaced) > len(rows):
+        if 2 * len(spaced) > len(rows) and not rows[0].exact:
             raise NeuroncatError(
                 f"{path} has a space after each separator, and spaces in a cell count: remove them"
             )
+        _check_not_reworded([row for row in rows if not row.exact])
         if taken := [name for name in groups if name in RESERVED]:
             raise NeuroncatError(f"{path}: a token group cannot be named {taken[0]!r}; rename the column")
         if len(groups) > MAX_GROUPS:
@@ -91,8 +90,45 @@ class PairsFile:
         return [mirror.get(pair.prompt, pair.prompt) for pair in self.pairs]
 
 
-def _in_prompt(row: SheetRow, column: str) -> bool:
-    return row.cells[column].strip() in row.cells["prompt"]
+def _names_spans(column: str, rows: list[SheetRow]) -> bool:
+    """Whether a further column, of which these rows are filled, is a token group."""
+    if re.fullmatch(ROW_NUMBERS, column):
+        return False
+    cells = [(_span_text(row, column), row.cells["prompt"]) for row in rows]
+    texts = [text for text, _ in cells]
+    is_flag = set(texts) <= {"0", "1"}
+    if is_flag or texts in ([str(first + at) for at in range(len(texts))] for first in (0, 1)):
+        # A flag or a count is found in most prompts by chance: inside a number, or in an example.
+        words = [re.findall(r"\d+", prompt) for _, prompt in cells]
+        everywhere = is_flag and all({"0", "1"} <= set(found) for found in words)
+        return not everywhere and all(text in found for text, found in zip(texts, words, strict=True))
+    return any(text in prompt for text, prompt in cells)
+
+
+def _span_text(row: SheetRow, column: str) -> str:
+    text = row.cells[column].strip()
+    return whole[1] if text not in row.cells["prompt"] and (whole := re.fullmatch(AS_FLOAT, text)) else text
+
+
+def _check_not_reworded(rows: list[SheetRow]) -> None:
+    """A model would be given these texts as they stand, which is seldom what was meant."""
+    otherwise = "If you mean it as it stands, save the pairs as JSON"
+    for row in rows:
+        if escaped := [name for name in COLUMNS if "\\n" in row.cells[name]]:
+            raise NeuroncatError(
+                f"{row.where}: the {escaped[0]} holds \\n. Put a real line break in the cell, in quotes. {otherwise}"
+            )
+    if odd := [row for row in rows if any("\u00a0" in row.cells[name] for name in COLUMNS)]:
+        logging.getLogger("neuroncat").warning(
+            "%s has a no-break space, which is not the usual token.", odd[0].where
+        )
+    if rows and not any(re.search(r"\d[.,]\d", row.cells["prompt"]) for row in rows):
+        for name in COLUMNS[2:]:
+            if all(re.fullmatch(AS_FLOAT, row.cells[name].strip()) for row in rows):
+                raise NeuroncatError(
+                    f"{rows[0].where}: every {name} has empty decimals, as in {rows[0].cells[name]!r}."
+                    f" Save whole numbers without them. {otherwise}"
+                )
 
 
 def _pair(row: SheetRow, groups: list[str]) -> TextPair:
@@ -106,7 +142,7 @@ def _pair(row: SheetRow, groups: list[str]) -> TextPair:
 
 def _spans(row: SheetRow, groups: list[str]) -> dict[str, Span]:
     """A cell names the last place where its text stands. Cells with one text take its last places in order."""
-    texts = {name: text for name in groups if (text := row.cells[name].strip())}
+    texts = {name: text for name in groups if (text := _span_text(row, name))}
     left, spans = Counter(texts.values()), {}
     for name, text in texts.items():
         # Whole words come first, so that 3 is not found in 36.

@@ -173,11 +173,30 @@ def test_a_bag_that_does_not_fit_is_refused_by_name(shared_catalog, tmp_path, ch
         "\ufeffLayer;Neuron\r\n1;7\r\n;\r\n0;12\r\n\r\n",
         "My neurons, so far\n\n NEURON \tlayer\tnote\n7.0\t1\tgood\n12\t0\n",
         'sep=;\n;"layer";"neuron";\n;"1";"7,00";\n;0;12;\n;1;7;\n',
+        '[{"layer": 1, "neuron": 7}, {"layer": 0, "neuron": 12}]',
+        '{"layer": 1, "neuron": 7.0, "place": null}\n\n{"layer": "0", "neuron": 12}\n',
+        '{"layer": {"0": 1, "1": 0}, "neuron": {"0": 7, "1": 12}}',
     ],
 )
 def test_lists_as_spreadsheets_save_them(shared_catalog, tmp_path, text):
     (tmp_path / "list.csv").write_bytes(text.encode())
     assert list(read_bag(shared_catalog, tmp_path / "list.csv").neurons) == [(0, 1, 7), (0, 0, 12)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_text_as_windows_saves_it(shared_catalog, tmp_path, encoding):
+    note = "café – 3 × 4 €"
+    (tmp_path / "list.txt").write_text(f"layer\tneuron\tnote\n1\t7\t{note}\n", encoding, newline="\r\n")
+    assert read_bag(shared_catalog, tmp_path / "list.txt").neuron_notes == {(1, 7): note}
+
+
+def test_a_place_that_the_file_contradicts_is_refused(shared_catalog, tmp_path):
+    bag, path = compose.of_neurons(shared_catalog, [(0, 1, 7)]), tmp_path / "bag"
+    for form in ("json", "csv"):
+        path.write_text(export(shared_catalog, bag, form), "utf-16")
+        assert read_bag(shared_catalog, path, place=0).neurons == bag.neurons
+        with pytest.raises(NeuroncatError, match="leave out `place=`"):
+            read_bag(shared_catalog, path, place=1)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +206,10 @@ def test_lists_as_spreadsheets_save_them(shared_catalog, tmp_path, text):
         (b"layer,neuron\n1,1.000\n", "line 2: the neuron '1.000'"),
         (b"layer,neuron\n1,1,234\n", "line 2 has more cells"),
         (b"layer,neuron\n1\n", "line 2: the neuron ''"),
-        ("layer,neuron\n1,7\n".encode("utf-16"), "not UTF-8"),
+        (b"PK\x03\x04\x00\x00\x81", "not text in UTF-8"),
+        (b'[{"layer": 1, "neuron": 7}, {"layer": 1}]', "row 2 has no neuron"),
+        (b'{"layer": 1, "neuron": 7}\n{"layer": 1,', "not valid JSON: .* line 2"),
+        (b"layer,neuron,mean_activation\n1,7,12.5\n", "another model"),
     ],
 )
 def test_ambiguous_lists_name_the_cause(shared_catalog, tmp_path, content, cause):

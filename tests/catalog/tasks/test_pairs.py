@@ -1,3 +1,6 @@
+import json
+from dataclasses import astuple
+
 import pytest
 
 from neuroncat import NeuroncatError
@@ -42,8 +45,22 @@ def test_a_column_of_remarks_is_set_aside(read):
     assert (sheet.groups, sheet.ignored) == (["who"], ["remarks"])
 
 
-def test_row_numbers_are_no_token_group(read):
-    assert read(f"ID,{HEADER}\n1,1+2=,1+3=,3,4\n2,2+5=,2+6=,7,8\n").groups == []
+@pytest.mark.parametrize(
+    ("column", "cells"), [("ID", "12"), ("Unnamed: 0", "12"), ("n", "01"), ("carry", "10"), ("carry", "11")]
+)
+def test_row_numbers_and_flags_are_no_token_group(read, column, cells):
+    assert read(f"{column},{HEADER}\n{cells[0]},1+20=,1+3=,21,4\n{cells[1]},10+2=,2+6=,12,8\n").groups == []
+
+
+def test_operands_are_groups_even_as_zero_and_one_or_as_floats(read):
+    sheet = read(f"{HEADER},a,b\n0+12=,x,12,4,0,12.0\n1+5=,y,6,8,1,\n")
+    assert [pair.spans for pair in sheet.pairs] == [{"a": (0, 1), "b": (2, 4)}, {"a": (0, 1)}]
+
+
+def test_json_is_taken_as_it_stands(read):
+    rows = [("a\\n", "b\n", "4.0", 5.0), ("c", "d", "6.0", 7)]
+    sheet = read("\n".join(json.dumps(dict(zip(HEADER.split(","), row, strict=True))) for row in rows))
+    assert astuple(sheet.pairs[0])[1:5] == ("a\\n", "b\n", "4.0", "5")
 
 
 def test_no_prompt_is_in_both_halves_even_as_a_mirror_image(read):
@@ -71,6 +88,8 @@ def test_no_prompt_is_in_both_halves_even_as_a_mirror_image(read):
         (f'{HEADER}\na, b, 1, 2\nc, d, 1, 2\ne,"f, g",1,2\n', "a space after each separator"),
         (f'{HEADER}\na,b,1,2\n"c,d,1,2\n"e",f,1,2\n', "line 3: check its quotes"),
         (f"{HEADER},x,y\na c,b,1,2,a,a\n", "not in the prompt 2 times"),
+        (f"{HEADER}\na,b,1,2\nQ\\nA,d,1,2\n", "line 3: the prompt holds .n"),
+        (f"{HEADER}\na,b,1,2.0\nc,d,1,3.0\n", "every counterfactual_answer has empty decimals"),
         (f"{HEADER},rest\na,b,1,2,a\n", "cannot be named 'rest'"),
     ],
 )
