@@ -85,7 +85,7 @@ def export_bytes(
             content["experiment"], values = _experiment(catalog, bag, run)
             for rows in (content["neurons"], *content["experiment"]["controls"].values()):
                 for row in rows:
-                    row["value"] = values.get((row["place"], row["layer"], row["neuron"]), row["value"])
+                    row["value"] = values.get(Neuron(row["place"], row["layer"], row["neuron"]), row["value"])
         elif form in SCRIPTS:
             content["experiment"] = {"mode": "mean", "prompts": _examples(catalog, bag, run), "controls": {}}
         if form in SCRIPTS:

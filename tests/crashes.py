@@ -1,6 +1,6 @@
 """Kills writers at seeded moments, or starves them of disk, and checks what is left. Run by test_crashes.py.
 
-It is a program of its own so that it can import torch once and fork a victim for each try.
+It is a program of its own so that it can import everything and measure each run once, and fork a victim for each try.
 """
 
 import os
@@ -22,6 +22,7 @@ from neuroncat.catalog.store import file
 from neuroncat.catalog.store.schema import tables_with
 from neuroncat.ingest import ingest
 from neuroncat.ingest.progress import QUIET
+from neuroncat.ingest.run import ingestion
 
 
 def in_child(work, kill=None, after=0.0, most_bytes=None):
@@ -60,17 +61,30 @@ def contents(catalog):
     """A hash of each table's rows for each run, and each bag whole."""
     with catalog.session():
         found = {("bag", name): list(load_bag(catalog, name).neurons.items()) for name in bag_names(catalog)}
-        for table in sorted(set(tables_with("run")) - {"bags", "bag_neurons", "bag_prompts"}):
-            rows = f"SELECT COLUMNS(name -> name != 'created') FROM {table}"
-            for row in catalog.sql(f"SELECT run, sum(hash(own)) AS hash FROM ({rows}) AS own GROUP BY run"):
-                found.setdefault(("run", row["run"]), {})[table] = row["hash"]
+        hashes = (
+            f"SELECT '{table}' AS name, run, sum(hash(own)) AS hash"
+            f" FROM (SELECT COLUMNS(name -> name != 'created') FROM {table}) AS own GROUP BY run"
+            for table in set(tables_with("run")) - {"bags", "bag_neurons", "bag_prompts"}
+        )
+        for row in catalog.sql(" UNION ALL ".join(hashes)):
+            found.setdefault(("run", row["run"]), {})[row["name"]] = row["hash"]
     return found
 
 
+def measure_each_task_once():
+    """Then an ingest's time goes to writing, which is where a kill can do harm."""
+    measure, measured = ingestion.measure, {}
+
+    def remembering(runner, prompts, held_out, job, *more):
+        if job.task.name not in measured:
+            measured[job.task.name] = measure(runner, prompts, held_out, job, *more)
+        return measured[job.task.name]
+
+    ingestion.measure = remembering
+
+
 def main(model, original, folder):
-    start, other, victim, whole = (
-        Catalog(Path(folder) / name) for name in ("start", "other", "victim", "whole")
-    )
+    start, other, victim = (Catalog(Path(folder) / name) for name in ("start", "other", "victim"))
     settings = {
         "ops": "sub,mul",
         "operands": "0-4",
@@ -81,13 +95,14 @@ def main(model, original, folder):
     }
     shutil.copy(original, start.path)
 
-    def prepare():
-        save_bag(start, "earlier", compose.where(start, "true", limit=9))
-        ingest(model, other.path, **settings)
-        save_bag(other, "theirs", compose.of_neurons(other, [(0, 1, 2)], other.runs()[0]))
+    measure_each_task_once()
+    save_bag(start, "earlier", compose.where(start, "true", limit=9))
+    ingest(model, other.path, **settings)
+    save_bag(other, "theirs", compose.of_neurons(other, [(0, 1, 2)], other.runs()[0]))
+    before = contents(start)
 
-    def check(finished):
-        left, complete, before = contents(victim), contents(whole), contents(start)
+    def check(complete, finished):
+        left = contents(victim)
         assert left.keys() >= (complete if finished else before).keys()
         assert all(value == complete[key] for key, value in left.items())
 
@@ -100,13 +115,12 @@ def main(model, original, folder):
         "merge": (20, lambda: merge(victim, other.path)),
         "bag": (20, lambda: save_bag(victim, "new", compose.where(victim, "true"), overwrite=True)),
     }
-    assert in_child(prepare)[0] == 0
     seeded, outcomes = random.Random(0), Counter()
     for name, (tries, work) in jobs.items():
         reset()
         status, seconds = in_child(work)
         assert status == 0
-        shutil.copy(victim.path, whole.path)
+        complete = contents(victim)
         kills = [
             {"kill": (signal.SIGKILL, signal.SIGINT)[turn % 2], "after": seeded.uniform(0, seconds)}
             for turn in range(tries)
@@ -117,16 +131,14 @@ def main(model, original, folder):
             assert "kill" in fault or status in (0, 1), (name, fault, "a full disk gave a traceback")
             outcomes["killed" if "kill" in fault else "starved"] += status != 0
 
-            def recover(work=work, finished=status == 0):
-                check(finished)
+            def recover(work=work, complete=complete, finished=status == 0):
+                check(complete, finished)
                 work()
-                check(finished=True)
+                check(complete, finished=True)
 
             assert in_child(recover)[0] == 0, (name, fault)
     print(outcomes["killed"], outcomes["starved"])
 
 
 if __name__ == "__main__":
-    import transformer_lens  # noqa: F401  (before the forks, so that each need not)
-
     main(*sys.argv[1:])

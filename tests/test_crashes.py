@@ -9,7 +9,12 @@ def test_fifty_kills_and_a_full_disk_lose_nothing(model_folder, shared_catalog, 
     done = subprocess.run(
         [sys.executable, script, model_folder, shared_catalog.path, tmp_path],
         env=os.environ
-        | {"OMP_NUM_THREADS": "1", "TMPDIR": str(tmp_path), "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+        | {
+            "OMP_NUM_THREADS": "1",
+            "TMPDIR": str(tmp_path),
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            "TOKENIZERS_PARALLELISM": "false",
+        },
         capture_output=True,
         text=True,
     )

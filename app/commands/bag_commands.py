@@ -122,8 +122,10 @@ def shrink(
 @bag.command("import")
 def import_(
     name: BagName,
-    file: Annotated[Path, Argument(help="An exported JSON bag, or a CSV with the columns layer and neuron.")],
-    place: Annotated[int, Option(help="For a CSV without a place column.")] = 0,
+    file: Annotated[
+        Path, Argument(help="An exported JSON bag, or a CSV or JSON list with layer and neuron.")
+    ],
+    place: Annotated[int | None, Option(help="For a list without a place column.", show_default="0")] = None,
     run: RunOption = None,
     overwrite: Overwrite = False,
     db: Db = DB,

@@ -108,8 +108,8 @@ def _places(catalog: Catalog, run: Run, bag: Bag | None, place: int | None) -> l
     catalog.check_place(run, place or 0)
     if bag is not None and bag.run != run:
         raise NeuroncatError(f"the labels of bag {bag.name!r} are of run {bag.run.run}, not of run {run.run}")
-    asked = range(run.places) if bag is None else {neuron.place for neuron in bag.neurons}
-    if not (asked := [at for at in asked if place in (None, at)]):
+    held = range(run.places) if bag is None else {neuron.place for neuron in bag.neurons}
+    if not (asked := [at for at in held if place in (None, at)]):
         raise NeuroncatError(f"the bag has no neuron at place {place}")
     if places := [at for at in usage.open_places(catalog, run) if at in asked]:
         return places
