@@ -47,13 +47,14 @@ def merge(catalog: Catalog, *others: str | Path | Catalog, overwrite: bool = Fal
     """
     file.check_can_store(catalog.path)
     sources = [Catalog(path) for path in others]
-    known = {run.identity for run in catalog.runs()} if catalog.path.exists() else set()
+    known = set[str]()
     for source in sources:  # a bad file is refused before anything is merged
-        whole = _whole_runs(source)
+        with source.session():
+            runs, whole = source.runs(), _whole_runs(source)
         if catalog.path.exists() and source.path.samefile(catalog.path):
             raise NeuroncatError(f"{source.path} is the catalog that is being merged into")
-        for run in source.runs():
-            if run.run not in whole and run.identity not in known:
+        for run in runs:
+            if run.run not in whole and run.identity not in known | _identities(catalog):
                 raise NeuroncatError(
                     f"{source.path} holds only results of run {run.run}, which {catalog.path} lacks: add that run first"
                 )
@@ -64,6 +65,10 @@ def merge(catalog: Catalog, *others: str | Path | Catalog, overwrite: bool = Fal
         with source.session():
             report += [{"file": str(source.path)} | row for row in _merge_one(catalog, source, overwrite)]
     return report
+
+
+def _identities(catalog: Catalog) -> set[str]:
+    return {run.identity for run in catalog.runs()} if catalog.path.exists() else set()
 
 
 def _whole_runs(source: Catalog) -> set[str]:

@@ -71,6 +71,10 @@ def contents(catalog):
     return found
 
 
+def on_disk(catalog):
+    return [hash(path.read_bytes()) for path in (catalog.path, Path(f"{catalog.path}.wal")) if path.exists()]
+
+
 def measure_each_task_once():
     """Then an ingest's time goes to writing, which is where a kill can do harm."""
     measure, measured = ingestion.measure, {}
@@ -99,7 +103,7 @@ def main(model, original, folder):
     save_bag(start, "earlier", compose.where(start, "true", limit=9))
     ingest(model, other.path, **settings)
     save_bag(other, "theirs", compose.of_neurons(other, [(0, 1, 2)], other.runs()[0]))
-    before = contents(start)
+    before, everything = contents(start), compose.where(start, "true")
 
     def check(complete, finished):
         left = contents(victim)
@@ -113,14 +117,14 @@ def main(model, original, folder):
     jobs = {
         "ingest": (10, lambda: ingest(model, victim.path, **settings)),
         "merge": (20, lambda: merge(victim, other.path)),
-        "bag": (20, lambda: save_bag(victim, "new", compose.where(victim, "true"), overwrite=True)),
+        "bag": (20, lambda: save_bag(victim, "new", everything, overwrite=True)),
     }
     seeded, outcomes = random.Random(0), Counter()
     for name, (tries, work) in jobs.items():
         reset()
         status, seconds = in_child(work)
         assert status == 0
-        complete = contents(victim)
+        complete, recovered = contents(victim), set()
         kills = [
             {"kill": (signal.SIGKILL, signal.SIGINT)[turn % 2], "after": seeded.uniform(0, seconds)}
             for turn in range(tries)
@@ -130,13 +134,13 @@ def main(model, original, folder):
             status, _ = in_child(work, **fault)
             assert "kill" in fault or status in (0, 1), (name, fault, "a full disk gave a traceback")
             outcomes["killed" if "kill" in fault else "starved"] += status != 0
-
-            def recover(work=work, complete=complete, finished=status == 0):
-                check(complete, finished)
+            # The same bytes recover in the same way, and many faults leave the file as it was.
+            if (state := (status == 0, *on_disk(victim))) not in recovered:
+                recovered.add(state)
+                print("recovering", name, fault, file=sys.stderr)
+                check(complete, finished=status == 0)
                 work()
                 check(complete, finished=True)
-
-            assert in_child(recover)[0] == 0, (name, fault)
     print(outcomes["killed"], outcomes["starved"])
 
 
