@@ -17,6 +17,7 @@ from neuroncat.app.commands import (
     label_commands,
     model_commands,
     run_commands,
+    share_commands,
     study_commands,
     trace_command,
 )
@@ -38,6 +39,7 @@ for group in (
     trace_command,
     label_commands,
     study_commands,
+    share_commands,
     device_command,
     app_command,
 ):

@@ -97,6 +97,7 @@ class Explanation:
 
     def describe(self, catalog: Catalog, count: int = COUNT) -> str:
         lines = [self.headline, READING_TOTALS if self.live else READING, READING_LABELS]
+        lines += filter(None, [printable(catalog.left_out(self.run))])
         rows = self.rows(catalog, count)
         for at, token in enumerate(self.tokens):
             if any(earlier.token != earlier.right_token for earlier in self.tokens[:at]):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from os import PathLike
+from pathlib import Path
 from typing import Literal
 
 from neuroncat.app.objects import recast
@@ -9,6 +10,7 @@ from neuroncat.app.objects.bound_bag import BoundBag
 from neuroncat.app.objects.bound_run import BoundRun
 from neuroncat.catalog.bags import list_bags, load_bag
 from neuroncat.catalog.compare import Comparison, compare
+from neuroncat.catalog.showcase import PUBLISHED
 from neuroncat.catalog.store.paths import DEFAULT_PATH
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows, html_block
@@ -50,6 +52,12 @@ class BoundCatalog(Catalog):
         """How far runs, or pairs files that were studied, share their heads, neurons and heuristics."""
         names = [run if isinstance(run, str) else self.run(run).run for run in runs]
         return compare(self, names, show, place, top, related)
+
+    def publish(self, folder: str | PathLike[str], top: int = PUBLISHED, *, overwrite: bool = False) -> Path:
+        """Write static pages of every run, and give the first. `top` neurons of each place get a page."""
+        from neuroncat.app.publishing import publish
+
+        return publish(self, folder, None, top, overwrite)
 
     def _ipython_key_completions_(self) -> list[str]:
         return list(self)

@@ -17,6 +17,7 @@ from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.explain import explain
 from neuroncat.catalog.folds import Fold
 from neuroncat.catalog.importing import read_bag
+from neuroncat.catalog.showcase import PUBLISHED
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows, html_block
 from neuroncat.catalog.store.runs import Run
@@ -125,6 +126,12 @@ class BoundRun(Run):
         from neuroncat.app import figures
 
         return figures.accuracy(self.catalog, self, fold=fold)
+
+    def publish(self, folder: str | Path, top: int = PUBLISHED, *, overwrite: bool = False) -> Path:
+        """Write static pages of this run, and give the first. `top` neurons of each place get a page."""
+        from neuroncat.app.publishing import publish
+
+        return publish(self.catalog, folder, self, top, overwrite)
 
     def load(
         self, model: Any = None, tokenizer: Any = None, *, device: str | None = None, quiet: bool = False

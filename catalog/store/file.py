@@ -74,11 +74,11 @@ def driver(connection: Connection) -> duckdb.DuckDBPyConnection:
     return connection.info["driver"]
 
 
-def create(path: Path) -> None:
+def create(path: Path, small: bool = False) -> None:
     """Make an empty catalog unless the path exists. A half-made file never has the catalog's name."""
     if path.exists():
         return
-    with _draft(path, schema.text()) as draft:
+    with _draft(path, schema.text(), small) as draft:
         try:
             os.link(draft, path.resolve())  # unlike a rename, it never replaces a rival's file
         except OSError:
@@ -99,13 +99,14 @@ def _check_path(path: Path) -> None:
 
 
 @contextmanager
-def _draft(path: Path, statements: str) -> Iterator[Path]:
+def _draft(path: Path, statements: str, small: bool = False) -> Iterator[Path]:
     """A new DuckDB file beside the path or, if that is a link, beside its target."""
     _check_path(path)
     try:
         with tempfile.TemporaryDirectory(prefix=".neuroncat-", dir=path.resolve().parent) as folder:
             draft = Path(folder) / "draft.duckdb"
-            with duckdb.connect(draft) as raw:
+            # In DuckDB's own blocks of 256 kB, two fifths of a small catalog are padding.
+            with duckdb.connect(draft, config={"default_block_size": 2**16} if small else {}) as raw:
                 raw.execute(f"BEGIN; {statements}; COMMIT; CHECKPOINT")
             yield draft
     except (OSError, duckdb.Error) as error:
