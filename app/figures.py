@@ -47,16 +47,20 @@ def errors(catalog: Catalog, place: int = 0, run: RunName = None, fold: Fold | N
 
 def families(catalog: Catalog, place: int = 0, run: RunName = None) -> go.Figure:
     """The top neurons of each layer, by the family of their primary label."""
+    run = catalog.run(run)
     counts = survey.families_by_layer(catalog, place, run)
     unlabelled = counts.pop(survey.UNLABELLED, None)
-    named = list(counts.items())
-    if len(named) > len(PALETTE):  # more colours than this cannot be told apart
-        named[len(PALETTE) - 1 :] = [
-            ("other families", np.sum([n for _, n in named[len(PALETTE) - 1 :]], axis=0))
-        ]
-    series = dict(named) | ({} if unlabelled is None else {survey.UNLABELLED: unlabelled})
-    colours = [*PALETTE[: len(named)], "rgba(128,128,128,0.35)"]
-    layers = np.arange(catalog.run(run).layers)
+    # A family keeps its colour at every place. More colours than these cannot be told apart.
+    colour_of = dict(zip(survey.commonest_families(catalog, run), PALETTE, strict=False))
+    series = {family: counts.pop(family) for family in colour_of if family in counts}
+    colours = [colour_of[family] for family in series]
+    for name, neurons, colour in (
+        ("other families", np.sum([*counts.values()], axis=0) if counts else None, "#8c6d46"),
+        (survey.UNLABELLED, unlabelled, "rgba(128,128,128,0.35)"),
+    ):
+        if neurons is not None:
+            series[name], colours = neurons, [*colours, colour]
+    layers = np.arange(run.layers)
     layout = {"barmode": "stack", "bargap": 0.1, "height": 380, "showlegend": True}
     return plots.bars(layers, series, ("layer", "top neurons"), colours, **layout)
 
@@ -122,15 +126,14 @@ def waterfall(grouped: Breakdown) -> go.Figure:
         totals_marker_color=GREY,
         connector_line={"color": GREY, "width": 1},
     )
-    layout = {"yaxis": {"autorange": "reversed", "type": "category"}, "margin_r": 40}
-    return plots.figure([trace], "lead (logits)", "label (neurons)", 380, **layout)
+    return plots.listing(plots.figure([trace], "lead (logits)", "label (neurons)", 380, margin_r=40), trace.y)
 
 
 def votes(grouped: Breakdown, tokens: list[str], logits: np.ndarray) -> go.Figure:
     """What each group adds to each answer token, from `breakdown.votes`."""
     names = ("answer token", "label (neurons)", "logit above the mean")
     drawn = plots.heatmap(logits, list(map(printable, tokens)), grouped.groups, names, height=340)
-    return drawn.update_yaxes(autorange="reversed")
+    return plots.listing(drawn, drawn.data[0].y)
 
 
 def vote_totals(grouped: Breakdown, tokens: list[str], logits: np.ndarray) -> go.Figure:

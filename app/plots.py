@@ -4,6 +4,7 @@ Plotly reads tags in any text, so each function escapes what may come from a cat
 """
 
 import re
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape, unescape
 from typing import Any
@@ -24,6 +25,7 @@ SEQUENTIAL = sequential.Purples
 BLUE, ORANGE, GREEN, PINK, SKY, RED, GREY = "#0072b2 #e69f00 #009e73 #cc79a7 #56b4e9 #d55e00 #999999".split()  # noqa: SIM905
 PALETTE = (BLUE, ORANGE, GREEN, PINK, SKY, RED, "#f0e442", "#6a51a3")
 UP, DOWN = "#d6604d", "#4393c3"  # the two sides of DIVERGING
+NAME_WIDTH = 28  # characters in a line of a name beside an axis
 MISSING = "rgba(128,128,128,0.3)"  # a cell with no prompt must not look like zero
 
 # The app's theme takes the place of this template.
@@ -132,15 +134,32 @@ def lines(
     return figure(traces, *names, hovermode="x unified", xaxis=_axis_type(x), **layout)
 
 
+def listing(drawn: go.Figure, names: Sequence[str]) -> go.Figure:
+    """For a figure with a row for each of these escaped names. Long ones wrap, and the figure grows to hold them."""
+    names = list(dict.fromkeys(names))
+    lines = [textwrap.wrap(unescape(name), NAME_WIDTH) for name in names]
+    height = max(drawn.layout.height, 80 + len(names) * (6 + 15 * max(map(len, lines), default=1)))
+    ticks = ["<br>".join(map(inert, each)) for each in lines]
+    axis = {"type": "category", "autorange": "reversed", "tickvals": names, "ticktext": ticks}
+    return drawn.update_layout(yaxis=axis, height=height)
+
+
+def shape_of(drawn: go.Figure) -> str:
+    """For a layout: a listing needs the most width, then a grid, then any other plot."""
+    if drawn.layout.yaxis.ticktext:
+        return "listing"
+    return "grid" if any(trace.type == "heatmap" for trace in drawn.data) else "plot"
+
+
 def extent(*arrays: np.ndarray) -> float:
     """The largest magnitude: where a colour scale must end to clip nothing."""
     return max(float(np.abs(np.nan_to_num(values)).max(initial=0)) for values in arrays) or 1.0
 
 
 def data_of(drawn: go.Figure) -> Rows:
-    """A row for each cell, bar or point that the figure draws, with columns named after its axes."""
+    """A row for each cell, bar or point that the figure draws, with columns named after its axes, and its interval."""
     x = unescape(drawn.layout.xaxis.title.text or "x")
-    y = unescape(drawn.layout.yaxis.title.text or "y")
+    y = unescape(drawn.layout.yaxis.title.text or "name")
     rows = Rows()
     for trace in drawn.data:
         xs, ys = _plain(trace.x), _plain(trace.y)
@@ -150,8 +169,19 @@ def data_of(drawn: go.Figure) -> Rows:
             rows += ({y: ys[i], x: xs[j], z: value} for i, j, value in at)
         else:
             series = {"series": unescape(trace.name or "")} if len(drawn.data) > 1 else {}
-            rows += (series | {x: across, y: up} for across, up in zip(xs, ys, strict=True))
+            points = zip(xs, ys, _intervals(trace), strict=True)
+            rows += (series | {x: across, y: up} | ends for across, up, ends in points)
     return Rows(rows)
+
+
+def _intervals(trace: Any) -> list[dict[str, float]]:
+    for axis in "xy":
+        bar = getattr(trace, f"error_{axis}", None)
+        if bar and bar.array is not None and bar.visible is not False:
+            middle = np.asarray(trace[axis], dtype=float)
+            ends = zip((middle - bar.arrayminus).tolist(), (middle + bar.array).tolist(), strict=True)
+            return [{"low": low, "high": high} for low, high in ends]
+    return [{}] * len(trace.x)
 
 
 def _is_text(values: Values) -> bool:

@@ -194,9 +194,8 @@ def _values(
 
 
 def _listing(traces: list[go.Scatter], measure: str, count: int) -> go.Figure:
-    axis = {"type": "category", "autorange": "reversed", "dtick": 1}
-    drawn = plots.figure(traces, measure, "condition", 120 + 24 * count, yaxis=axis, showlegend=True)
-    return drawn.update_yaxes(title_text=None)
+    drawn = plots.figure(traces, measure, "condition", 120 + 24 * count, showlegend=True)
+    return plots.listing(drawn, [name for trace in traces for name in trace.y]).update_yaxes(title_text=None)
 
 
 def _label(*words: object) -> str:

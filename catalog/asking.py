@@ -13,6 +13,7 @@ from neuroncat.catalog.tasks.definitions import problems_beyond
 from neuroncat.catalog.tasks.task import PLAIN_PAIR, Problems, Task
 
 _NUMBER = r"-?[0-9]{1,9}"
+_ANSWER = r"(?:=-?\w*)?\??"  # whatever is given as the answer is passed over
 
 
 def find_problem(catalog: Catalog, text: str, run: RunName = None) -> tuple[Run, Problems]:
@@ -63,14 +64,14 @@ def read_pair(task: Task, text: str) -> tuple[int, int] | None:
             values = "|".join(re.escape(_squeezed(word)) for word in axis.words) if axis.words else _NUMBER
             pattern = pattern.replace(mark, f"(?P<{name}>{values})", 1).replace(mark, f"(?P={name})")
         for flags in (re.NOFLAG, re.IGNORECASE):  # two words may differ only in their capitals
-            if match := re.fullmatch(pattern + r"=?\??", _squeezed(text), flags):
+            if match := re.fullmatch(pattern + _ANSWER, _squeezed(text), flags):
                 return _code(task.a, match["a"]), _code(task.b, match["b"])
     return None
 
 
 def operator_in(text: str) -> str | None:
     """The name of the operator, if the text is two numbers with its sign between them."""
-    match = re.fullmatch(rf"{_NUMBER}(\D{{1,20}}?){_NUMBER}=?\??", _squeezed(text).lower())
+    match = re.fullmatch(rf"{_NUMBER}(\D{{1,20}}?){_NUMBER}{_ANSWER}", _squeezed(text).lower())
     signs = {_squeezed(sign): name for name, operator in OPERATORS.items() for sign in operator.signs}
     return signs.get(match[1]) if match else None
 

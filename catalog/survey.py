@@ -46,6 +46,16 @@ def families_by_layer(catalog: Catalog, place: int = 0, run: RunName = None) -> 
     return dict(sorted(counts.items(), key=lambda item: (item[0] == UNLABELLED, -item[1].sum(), item[0])))
 
 
+def commonest_families(catalog: Catalog, run: Run) -> list[str]:
+    """The families of the top neurons' primary labels, over all places."""
+    rows = catalog.sql(
+        "SELECT family FROM neuron_labels WHERE run = $run AND is_top AND is_primary"
+        " GROUP BY family ORDER BY count(*) DESC, family",
+        run=run.run,
+    )
+    return [row["family"] for row in rows]
+
+
 def best_examples(catalog: Catalog, place: int = 0, run: RunName = None, count: int = 6) -> list[Neuron]:
     """Top neurons that matter and that one label describes well, of as many kinds of rule as there are."""
     return neurons_in(

@@ -38,6 +38,7 @@ def show(view: View) -> None:
         with left:
             _carriers(view, place, name)
         with right:
+            parts.subject(run=view.run.run, place=place)
             if rows := [row for row in replays[place] if row["place"] == place]:
                 parts.chart(study_figures.replay(rows), f"Replay of {name}")
             elif place == min(at for at in places if not replays[at]):

@@ -7,8 +7,7 @@ from typing import Any, get_args
 import streamlit as st
 
 from neuroncat.app import figures
-from neuroncat.app.pages import cards, jobs, parts, saving
-from neuroncat.app.pages import view as address
+from neuroncat.app.pages import address, cards, jobs, parts, saving
 from neuroncat.app.pages.parts import code, link, number, percent
 from neuroncat.app.pages.terms import TERMS
 from neuroncat.app.pages.view import View
@@ -19,6 +18,7 @@ from neuroncat.catalog.export import SUFFIXES, export
 from neuroncat.catalog.store import console
 
 GALLERY = 12
+OF_BAG = ("bag",)  # what the page's other parameters follow
 FORMATS = {"json": "JSON", "csv": "CSV", "neuronpedia": "Neuronpedia", "transformer-lens": "TransformerLens"}
 # Each way to compose from text: its field's label, an example, its function, and the view that typed SQL reads.
 WAYS = {
@@ -40,8 +40,9 @@ def show(view: View) -> None:
     chooser, _, remover = st.columns([4, 5, 1.4], vertical_alignment="bottom")
     with view.catalog.session():
         with chooser:
-            bag = bags.load_bag(view.catalog, address.choice("Bag", "bag", names, names[-1]))
+            bag = bags.load_bag(view.catalog, address.choice("Bag", "bag", names, names[-1], follows=()))
         view = replace(view, run=bag.run, place=next(iter(bag.neurons)).place)
+        parts.subject(run=bag.run.run, bag=bag.name)
         done = designs.list_ablations(view.catalog, bag.name)
         left, right = st.columns([3, 2], gap="large")
         with right:
@@ -59,7 +60,7 @@ def show(view: View) -> None:
             )
             _downloads(view, bag, any(row["run"] == bag.run.run for row in done))
         parts.section("Its neurons", "The most important first, each with the label that brought it in.")
-        first = (address.page_number() - 1) * GALLERY
+        first = (address.page_number(OF_BAG) - 1) * GALLERY
         cards.gallery(
             view, browse.describe_members(view.catalog, bag, list(bag.neurons)[first : first + GALLERY])
         )
@@ -75,7 +76,7 @@ def show(view: View) -> None:
         with remover, st.popover("Delete", icon=":material/delete:", width="stretch", key=f"ask-{own}"):
             if st.button("Delete this bag and its results", key=f"delete-{own}"):
                 bags.delete_bag(view.catalog, bag.name)
-                st.query_params.from_dict({"run": view.run.run})
+                address.go(view.link("bags"))
                 st.rerun()
 
 
@@ -124,13 +125,15 @@ def _compose(view: View, names: list[str]) -> None:
 
 def _downloads(view: View, bag: Bag, ablated: bool) -> None:
     parts.section("Download", "Lists of its neurons, or scripts that ablate it without neuroncat.")
-    experiment = ablated and st.toggle("With the latest ablation's prompts, controls and accuracy")
+    experiment = ablated and address.switch(
+        "With the latest ablation's prompts, controls and accuracy", "experiment", OF_BAG
+    )
     with st.container(horizontal=True, gap="xsmall"):
         for form, suffix in SUFFIXES.items():
             parts.download(
                 FORMATS.get(form, form),
                 partial(export, view.catalog, bag, form, experiment=experiment),
-                f"{bag.name[:60]}{'' if suffix == f'.{form}' else '-' + form}{suffix}",
+                parts.file_name(bag.run.run, "bag", bag.name, form * (suffix != f".{form}")) + suffix,
                 disabled=experiment and form in ("csv", "neuronpedia"),
             )
 
@@ -141,7 +144,8 @@ def _results(view: View, done: list[dict[str, Any]]) -> None:
         return
     wording = "{created:%Y-%m-%d %H:%M:%S} UTC: mode {mode} in {run}, on {matching}"
     words = {row["experiment"]: wording.format(**row) for row in done}
-    rows = designs.results(view.catalog, st.selectbox("Result", words, format_func=words.__getitem__))
+    chosen = address.choice("Result", "result", list(words), follows=OF_BAG, format_func=words.get)
+    rows = designs.results(view.catalog, chosen)
     left, right = st.columns(2, gap="large")
     with left:
         parts.chart(figures.ablation(rows), "Accuracy after ablation", rows)
@@ -164,10 +168,18 @@ def _ablate(view: View, bag: Bag) -> None:
     own = (
         "Default: the prompts that it was made for" if bag.target else "Default: where its labels are active"
     )
-    on = left.text_input("Matching prompts, as a SQL condition on `prompts`", placeholder=own).strip() or None
-    mode = middle.selectbox("Mode", get_args(designs.Mode), help=TERMS["mode"])
-    value = beside.number_input("Value", value=2.0, step=0.5) if mode in ("clamp", "scale") else None
-    sample = right.number_input("Prompts of each kind", 1, 100_000, designs.SAMPLE)
+    with left:
+        on = address.text(
+            "Matching prompts", "on", "", OF_BAG, placeholder=own, help=TERMS["condition"]
+        ).strip()
+    with middle:
+        mode = address.choice("Mode", "mode", get_args(designs.Mode), follows=OF_BAG, help=TERMS["mode"])
+    value = None
+    if mode in ("clamp", "scale"):
+        with beside:
+            value = address.number("Value", "value", 2.0, (-1e9, 1e9), OF_BAG, step=0.5)
+    with right:
+        sample = address.number("Prompts of each kind", "sample", designs.SAMPLE, (1, 100_000), OF_BAG)
 
     def work(ingest: Any, subject: Any, progress: Any) -> None:
         if on:
@@ -175,7 +187,7 @@ def _ablate(view: View, bag: Bag) -> None:
         ingest.ablate(
             view.catalog,
             bag,
-            on=on,
+            on=on or None,
             mode=mode,
             value=value,
             sample=sample,
@@ -183,4 +195,4 @@ def _ablate(view: View, bag: Bag) -> None:
             progress=progress,
         )
 
-    jobs.offer(view, "Ablate", ("ablate", bag.name), work)
+    jobs.offer(view, "Ablate", ("ablate", bag.name, *bag.neurons), work, shown_by="result")

@@ -14,6 +14,8 @@ from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.rows import Row
 from neuroncat.catalog.tasks.task import Problems
 
+FIRST_WRONG = "wrong"  # as the Prompt page's `token`: if the answer goes wrong, open where it does
+
 
 def label_words(row: Row) -> str:
     if row["description"] is None:
@@ -36,7 +38,7 @@ def prompt_words(view: View, a: str, b: str) -> str:
 
 def prompt_links(view: View, problems: Problems) -> list[Markup]:
     return [
-        link(view.link("prompt", prompt=asked), f"{asked} = {answer}", kind="whole")
+        link(view.link("prompt", prompt=asked, token=FIRST_WRONG), f"{asked} = {answer}", kind="whole")
         for asked, answer in zip(problems.questions(), problems.answers(), strict=True)
     ]
 
@@ -45,7 +47,11 @@ def cell_link(view: View) -> str | None:
     """For `parts.chart`: where a click on an operand grid leads. A folded cell is many prompts."""
     if view.fold:
         return None
-    return view.link("prompt") + "&prompt=" + quote(prompt_words(view, "{y}", "{x}"), safe="{}")
+    return (
+        view.link("prompt", token=FIRST_WRONG)
+        + "&prompt="
+        + quote(prompt_words(view, "{y}", "{x}"), safe="{}")
+    )
 
 
 def strength_and_contribution(row: Row) -> str:

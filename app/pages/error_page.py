@@ -7,9 +7,9 @@ import streamlit as st
 from markupsafe import Markup
 
 from neuroncat.app import figures, study_figures
-from neuroncat.app.pages import cards, jobs, parts
+from neuroncat.app.pages import address, cards, jobs, parts
 from neuroncat.app.pages.parts import link
-from neuroncat.app.pages.view import View, choice, remembered
+from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import browse, misfires, usage
 from neuroncat.catalog.store.rows import Row, printable
 from neuroncat.catalog.studies import error_steps
@@ -61,8 +61,8 @@ def _chosen(view: View, results: dict[str, Result]) -> Result | None:
         st.code(view.command("study errors"), language="bash", wrap_lines=True)
         return None
     *earlier, code = results
-    if earlier:
-        code = choice(
+    if earlier or address.parameter("study", code) != code:
+        code = address.choice(
             "Study", "study", list(results), code, format_func=lambda code: printable(results[code].title)
         )
     for note in results[code].notes:

@@ -5,16 +5,16 @@ from functools import partial
 
 import streamlit as st
 
-from neuroncat.app.pages import cards, parts, saving
-from neuroncat.app.pages import view as address
+from neuroncat.app.pages import address, cards, parts, saving
 from neuroncat.app.pages.terms import TERMS
 from neuroncat.app.pages.view import View, remembered
-from neuroncat.catalog import browse, compose
-from neuroncat.catalog.bags import Neuron
+from neuroncat.catalog import browse
+from neuroncat.catalog.bags import Bag, Neuron
 from neuroncat.catalog.browse import NeuronFilter
 from neuroncat.catalog.store.rows import Rows
 
 SIZES = {"Gallery": 24, "Table": 200}
+FILTERS = ("run", "place", "search", "family", "variable", "echoes", "layers", "strength", "primary", "grids")
 SEARCH = (
     "`L31 N12` or `L31`: those neurons. `mod 10`: rules with that modulus. `150`: ranges and values that cover it. "
     "`36 + 59`: labels that are active on it. Anything else: rules with those words."
@@ -30,11 +30,11 @@ def show(view: View) -> None:
     summary, *controls = st.columns([5, 2, 2, 2.2], vertical_alignment="center")
     with controls[0]:
         by = {"format_func": "By {}".format, "label_visibility": "collapsed"}
-        order = address.choice("Sort by", "sort", list(browse.ORDERS), **by)
+        order = address.choice("Sort by", "sort", list(browse.ORDERS), follows=(), **by)
     with controls[1]:
         layout = address.segments("Show as", "as", list(SIZES), label_visibility="collapsed", width="stretch")
-    size, selected = SIZES[layout], []
-    first = (address.page_number() - 1) * size
+    size, selected = SIZES[layout], dict[Neuron, str | None]()
+    first = (address.page_number((*FILTERS, "sort", "as")) - 1) * size
     with view.catalog.session():
         rows, total = remembered(browse.find_neurons, view.catalog, wanted, order, size, first)
         with summary:
@@ -49,7 +49,7 @@ def show(view: View) -> None:
         elif layout == "Gallery":
             cards.gallery(view, rows)
         else:
-            selected = _table(view, rows, f"table-{hash((wanted, order, first))}")
+            selected = _table(view, rows, order)
     address.pager(total, size)
     if total and not view.read_only:
         with controls[2], st.popover("Make a bag", icon=":material/shopping_bag:", width="stretch"):
@@ -87,12 +87,14 @@ def _filter(view: View) -> NeuronFilter:
     with columns[0]:
         layers = address.span("Layers", "layers", view.run.layers)
     with columns[1]:
-        strength = address.share("Least strength", "strength", help=TERMS["strength"])
+        strength = address.number(
+            "Least strength", "strength", 0.0, (0.0, 1.0), box=st.slider, step=0.05, help=TERMS["strength"]
+        )
     with columns[2]:
         primary = address.switch("Primary labels only", "primary", help=TERMS["primary"])
     with columns[3]:
         with_grid = address.switch("Stored grids only", "grids", help=TERMS["top neurons"])
-    if (heuristic := st.query_params.get("heuristic")) is not None:
+    if heuristic := address.parameter("heuristic") or None:
         everything = parts.link(view.link("neurons"), "Show all")
         parts.notice("Only neurons labelled ", parts.code(heuristic), ". ", everything)
     return replace(
@@ -100,12 +102,21 @@ def _filter(view: View) -> NeuronFilter:
     )
 
 
-def _table(view: View, rows: Rows, key: str) -> list[Neuron]:
-    """Gives the ticked neurons. A click on any cell opens its neuron."""
-    neurons = browse.neurons_in(rows)
+def _table(view: View, rows: Rows, order: str) -> dict[Neuron, str | None]:
+    """Gives the ticked neurons, with the label shown. A click on a cell opens its neuron, and on a heading sorts."""
+    here, neurons = address.current(), browse.neurons_in(rows)
+    names = [f"{layer}:{neuron}" for _, layer, neuron in neurons]
+    ticked = address.parameter("ticked", follows=(*FILTERS, "page", "sort", "as")).split(";")
+    at = [row for row, name in enumerate(names) if name in ticked]
+    key = f"table-{hash((here.visit, order, *names))}"
 
-    def open_clicked() -> None:
-        for row, _ in st.session_state[key].selection.cells:
+    def clicked() -> None:
+        selection = st.session_state[key].selection
+        here.change("ticked", ";".join(names[row] for row in sorted(selection.rows)))
+        for column in selection.columns:
+            by = "position" if column in ("layer", "neuron") else column.replace("_", " ")
+            here.change("sort", by if by in browse.ORDERS else order)
+        for row, _ in selection.cells:
             address.go(view.neuron_link(*neurons[row][1:]))
 
     share = partial(st.column_config.ProgressColumn, min_value=0, max_value=1, format="%.2f", color="blue")
@@ -122,26 +133,26 @@ def _table(view: View, rows: Rows, key: str) -> list[Neuron]:
         "rank": figure("Rank", help=TERMS["rank"]),
         "direct_logit": figure("Direct logit", help=TERMS["direct logit"], format="%.3f"),
     }
-    parts.note(
-        "Click a row to open it, or tick some for a bag. A heading sorts this page; the menu above sorts all."
-    )
-    chosen = st.dataframe(
+    parts.note("Click a row to open it, or a figure's heading to sort by it. Tick some for a bag.")
+    st.dataframe(
         rows.frame().assign(label=[cards.label_words(row) for row in rows])[list(columns)],
         column_config=columns,
         hide_index=True,
         height=560 if len(rows) > 15 else "content",
         placeholder="–",
         key=key,
-        on_select=open_clicked,
-        selection_mode=["multi-row", "single-cell"],
+        on_select=clicked,
+        selection_mode=["multi-row", "single-cell", "single-column"],
+        selection_default={"selection": {"rows": at}},
     )
-    return [neurons[row] for row in sorted(chosen.selection.rows)]
+    return {neurons[row]: rows[row]["heuristic"] for row in at}
 
 
-def _bag(view: View, wanted: NeuronFilter, selected: list[Neuron]) -> None:
+def _bag(view: View, wanted: NeuronFilter, selected: dict[Neuron, str | None]) -> None:
     if selected:
         parts.note(f"From the {len(selected)} ticked neurons.")
-        saving.save_form(view, "ticked", lambda: compose.of_neurons(view.catalog, selected, view.run))
+        members = {neuron: (label,) if label else () for neuron, label in selected.items()}
+        saving.save_form(view, "ticked", lambda: Bag(view.run, members, "a list of neurons"))
     else:
         parts.note("From the matching neurons with the largest contributions.")
         saving.save_form(

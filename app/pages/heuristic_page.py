@@ -6,8 +6,8 @@ import streamlit as st
 from markupsafe import Markup
 
 from neuroncat.app import figures
-from neuroncat.app.pages import cards, parts
-from neuroncat.app.pages.gallery_page import heuristic_filter
+from neuroncat.app.pages import address, cards, parts
+from neuroncat.app.pages.gallery_page import FILTERS, heuristic_filter
 from neuroncat.app.pages.terms import TERMS
 from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import browse, carriers, survey
@@ -24,20 +24,40 @@ def show(view: View) -> None:
     )
     with view.catalog.session():
         wanted = heuristic_filter(view)
-        if rows := remembered(browse.find_heuristics, view.catalog, wanted):
-            _table(rows, f"rules-{hash(wanted)}")
+        order = address.parameter("sort", follows=())
+        rows = remembered(browse.find_heuristics, view.catalog, wanted)
+        if order in rows.columns:
+            rows = _sorted(rows, order)
+        chosen = address.parameter("heuristic", rows[0]["heuristic"] if rows else "", follows=FILTERS)
+        if rows:
+            _table(rows, chosen)
             parts.note(f"Heuristics that match at place {view.place}: {sum(row['rules'] for row in rows):,}")
         else:
             parts.notice("No heuristic matches at this place.")
-        if chosen := st.query_params.get("heuristic", rows[0]["heuristic"] if rows else None):
+        if chosen:
             _rule(view, chosen, wanted.echoes)
 
 
-def _table(rows: Rows, key: str) -> None:
-    def open_clicked() -> None:
-        for row, _ in st.session_state[key].selection.cells:
-            st.query_params["heuristic"] = rows[row]["heuristic"]
+def _sorted(rows: Rows, column: str) -> Rows:
+    """Words from A, figures from the largest, and blanks last."""
+    known = [row for row in rows if row[column] is not None]
+    known.sort(key=lambda row: row[column], reverse=not any(isinstance(row[column], str) for row in known))
+    return Rows([*known, *(row for row in rows if row[column] is None)], rows.columns)
 
+
+def _table(rows: Rows, chosen: str) -> None:
+    here, texts = address.current(), [row["heuristic"] for row in rows]
+    key = f"rules-{hash((here.visit, *texts))}"
+    marked = [(row, "description") for row, text in enumerate(texts) if text == chosen]
+
+    def clicked() -> None:
+        selection = st.session_state[key].selection
+        for row, _ in selection.cells:
+            here.change("heuristic", texts[row])
+        for column in selection.columns:
+            here.change("sort", column)
+
+    st.session_state[key] = {"selection": {"cells": marked}}
     figure = st.column_config.NumberColumn
     columns = {
         "description": st.column_config.TextColumn("Heuristic", width=370),
@@ -58,8 +78,8 @@ def _table(rows: Rows, key: str) -> None:
         height=270,
         placeholder="–",
         key=key,
-        on_select=open_clicked,
-        selection_mode="single-cell",
+        on_select=clicked,
+        selection_mode=["single-cell", "single-column"],
     )
 
 
@@ -71,6 +91,7 @@ def _rule(view: View, heuristic: str, echoes: bool) -> None:
         browse.find_neurons, view.catalog, replace(wanted, with_grid=True), "contribution", GALLERY
     )
     parts.section(f"When {reach.rule.describe(reach.prompts.task)}")
+    parts.subject(run=view.run.run, place=view.place, heuristic=heuristic)
     left, right = st.columns([2, 3], gap="large")
     with left:
         parts.chart(figures.heuristic(reach, view.fold), "Its prompts", cell_link=cards.cell_link(view))

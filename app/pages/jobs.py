@@ -10,7 +10,7 @@ from typing import Any
 
 import streamlit as st
 
-from neuroncat.app.pages import parts
+from neuroncat.app.pages import address, parts
 from neuroncat.app.pages.terms import control_name
 from neuroncat.app.pages.view import View
 from neuroncat.catalog.errors import NeuroncatError, first_line, naming_options
@@ -34,12 +34,15 @@ _JOBS: dict[Hashable, BackgroundJob] = {}
 _MODEL = threading.Lock()
 
 
-def offer(view: View, label: str, key: Hashable, work: Work) -> Any:
-    """A button that starts the work, then its progress. Gives its result, once there is one."""
+def offer(view: View, label: str, key: Hashable, work: Work, shown_by: str = "") -> Any:
+    """A button that starts the work, then its progress. Gives its result, once there is one.
+
+    When the work ends, the parameter `shown_by` goes back to its default, which is the latest result.
+    """
     if view.read_only:
         return None
     job = _JOBS.get(key := (view.run.identity, key))
-    if st.button(label, type="primary", disabled=bool(job and not job.finished)):
+    if st.button(label, key=f"job-{hash(key)}", type="primary", disabled=bool(job and not job.finished)):
         for old in [old for old, each in _JOBS.items() if each.finished][:-KEPT]:
             del _JOBS[old]
         _JOBS[key] = BackgroundJob()
@@ -50,15 +53,16 @@ def offer(view: View, label: str, key: Hashable, work: Work) -> Any:
     if job is None:
         parts.note("This loads ", parts.code(view.run.model), " and runs it on this machine.")
     elif not job.finished:
-        _follow(job)
+        _follow(job, shown_by)
     elif job.error:
         parts.failure(job.error)
     return job and job.result
 
 
 @st.fragment(run_every=0.5)
-def _follow(job: BackgroundJob) -> None:
+def _follow(job: BackgroundJob, shown_by: str) -> None:
     if job.finished:
+        address.current().values.pop(shown_by, None)
         st.rerun()
     st.progress(min(job.done, 1.0), job.label)
 

@@ -1,15 +1,18 @@
 """The script that Streamlit runs: the list of pages, the sidebar, and what every page needs first."""
 
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from shlex import quote
 from typing import get_args
+from urllib.parse import urlencode
 
 import streamlit as st
 
 from neuroncat.app.pages import (
+    address,
     bag_page,
     error_page,
     gallery_page,
@@ -23,8 +26,8 @@ from neuroncat.app.pages import (
     study_page,
 )
 from neuroncat.app.pages.terms import TERMS, control_name
-from neuroncat.app.pages.view import View, choice, remembered
-from neuroncat.catalog.errors import NeuroncatError, naming_options
+from neuroncat.app.pages.view import View, remembered
+from neuroncat.catalog.errors import CatalogBusyError, NeuroncatError, naming_options
 from neuroncat.catalog.folds import Fold
 from neuroncat.catalog.store.paths import DEFAULT_PATH, stamp
 from neuroncat.catalog.store.reader import Catalog
@@ -46,6 +49,8 @@ PAGES: list[tuple[str, str, Callable[[View], None]]] = [
 ]
 HERE = Path(__file__).parent
 WATCH_SECONDS = 2
+SETTLING_SECONDS = 5  # a file that changed since then may still be on its way
+LONG_NAME = 20  # the sidebar cuts off more characters than this
 ICON = "🧮"  # Streamlit would fetch a Material icon for the tab from Google
 
 
@@ -63,75 +68,112 @@ def main(path: str, read_only: bool) -> None:
     ]
     current = st.navigation(pages, position="hidden")
     st.html(HERE / "style.css")
-    with st.container(key="hidden"):
-        browser = st.components.v2.component("browser", js=(HERE / "browser.js").read_text(encoding="utf-8"))
-        browser(key="browser", data=st.session_state.get("destination"))
+    here = address.arrive(current.url_path)
+    if tell_browser(here, "first"):
+        time.sleep(0.5)  # it is about to ask for another page, which ends this run
     with st.sidebar.container(gap="xxsmall"):
         st.html(parts.tag("div", "neuroncat", kind="brand"))
-        kept = {name: st.query_params[name] for name in ("run", "place", "fold") if name in st.query_params}
         for page in pages:
-            st.page_link(page, query_params=kept)
+            st.page_link(page, query_params=return_to(page.url_path, here))
     current.run()
+    tell_browser(here, "last")
+
+
+def tell_browser(here: address.Address, when: str) -> bool:
+    """Hands browser.js the address, before the page and again with its defaults. True if it will now leave."""
+    asked = st.session_state.get("browser-first", {}).get("asked")
+    data = {
+        "listens": when == "first",
+        "visit": here.visit,
+        "began": here.began,
+        "turn": time.time(),
+        "steps": here.steps,
+        "query": urlencode(here.values, safe=":;"),
+        "destination": here.destination,
+        "answered": asked,
+    }
+    with st.container(key=f"hidden-{when}"):
+        browser = st.components.v2.component("browser", js=(HERE / "browser.js").read_text(encoding="utf-8"))
+        browser(key=f"browser-{when}", data=data, on_asked_change=lambda: None)
+    leaving, st.session_state["answered"] = asked != st.session_state.get("answered"), asked
+    return leaving or bool(here.destination)
+
+
+def return_to(page: str, here: address.Address) -> dict[str, str]:
+    """A sidebar link's parameters: another page as it was left, or this one afresh, in this run and place."""
+    shared = {name: here.values[name] for name in ("run", "place", "fold") if name in here.values}
+    left = st.session_state.get(f"left-{page}")
+    return left.moved(shared) if left and page != here.page else shared
 
 
 @naming_options(control_name)
 def frame(show: Callable[[View], None], catalog: Catalog, read_only: bool) -> None:
     """Shows a page in the chosen run and place, or the one line that says why it cannot."""
+    here, watcher = address.current(), st.container(key="hidden-watch")
+    seen: object = stamp(catalog.path)
+    parts.hide_folder_of(catalog.path if read_only else None)
+    st.session_state.pop(f"left-{here.page}", None)
+    parts.subject()
+    runs = None
     try:
-        with st.container(key="hidden-watch"):
-            runs = runs_of(catalog)
-            watch(catalog, stamp(catalog.path), runs)
-        if runs:
+        if runs := remembered(Catalog.runs, catalog) if catalog.path.exists() else []:
             run, place = choose(catalog, runs)
+            parts.subject(run=run.run, place=place)
             show(View(catalog, run, place, read_only, choose_fold(catalog, run)))
-        elif catalog.path.exists() and list_studies(catalog):
-            study_page.stored(catalog, None)
-            parts.note("This catalog holds only results on pairs files. The other pages need a run.")
+        elif not catalog.path.exists() or not list_studies(catalog):
+            welcome(catalog, read_only)
+        elif show is sql_page.show:
+            sql_page.console_of(catalog)
         else:
-            welcome(catalog)
+            study_page.stored(catalog, None)
+            parts.note(
+                "This catalog holds only results on pairs files. The other pages, but for SQL, need a run."
+            )
+        st.session_state[f"left-{here.page}"] = here
     except NeuroncatError as error:
-        parts.failure(error)
+        if isinstance(error, CatalogBusyError):
+            parts.failure(error)
+            seen = None
+        elif runs is None and is_settling(catalog.path):
+            parts.notice("The catalog is still being written. It will open here when it is complete.")
+            seen = None
+        else:
+            parts.failure(error)
+            way_out(here, runs or [])
+    with watcher:
+        watch(catalog, seen, time.monotonic())
 
 
-def runs_of(catalog: Catalog) -> list[Run]:
-    return remembered(Catalog.runs, catalog) if catalog.path.exists() else []
+def way_out(here: address.Address, runs: list[Run]) -> None:
+    if runs:
+        name = here.values.get("run")
+        kept = {"run": name} if name in [run.run for run in runs] else {}
+        parts.note(parts.link(f"./{here.page}?{urlencode(kept)}", "Open this page afresh"))
+
+
+def is_settling(path: Path) -> bool:
+    return path.exists() and abs(time.time() - path.stat().st_ctime) < SETTLING_SECONDS
 
 
 @st.fragment(run_every=WATCH_SECONDS)
-def watch(catalog: Catalog, seen: object, runs: list[Run]) -> None:
-    """Redraws when an ingest has added a run. The file is opened only after it has changed."""
-    try:
-        changed = stamp(catalog.path) != seen and runs_of(catalog) != runs
-    except NeuroncatError:
-        changed = True  # the page will say what is wrong
-    if changed:
+def watch(catalog: Catalog, seen: object, drawn: float) -> None:
+    """Redraws when the file is not as it was `seen`: a run, a bag or a result has come or gone."""
+    if stamp(catalog.path) != seen and time.monotonic() - drawn > WATCH_SECONDS / 2:
         st.rerun()
 
 
 def choose(catalog: Catalog, runs: list[Run]) -> tuple[Run, int]:
-    """The sidebar's run and place. They stay on offer when a link names one that is not here."""
-    by_name = {run.run: run for run in runs}
-    name, given = st.query_params.get("run", runs[0].run), st.query_params.get("place", "0")
-
-    def move() -> None:
-        run = by_name[st.session_state["run"]]
-        place = min(st.session_state.get("place") or 0, run.places - 1)
-        # Filters may mean nothing in another run, but a neuron is worth following there.
-        kept = {key: value for key, value in st.query_params.items() if run.run == name or key == "neuron"}
-        kept.pop("page", None)
-        st.query_params.from_dict(kept | {"run": run.run, "place": str(place)})
-
-    st.session_state["run"] = name if name in by_name else None
-    st.sidebar.selectbox("Run", list(by_name), key="run", on_change=move, help=TERMS["run"])
-    run = by_name.get(name) or catalog.run(name)
-    places = {str(place): place for place in range(run.places)}
-    st.session_state["place"] = places.get(given)
-    st.sidebar.segmented_control(
-        "Place", places.values(), key="place", on_change=move, required=True, help=TERMS["place"]
-    )
-    if given not in places:
-        raise NeuroncatError(f"run {run.run} has places 0-{run.places - 1}, not {given!r}")
-    return run, places[given]
+    """The sidebar's run and place."""
+    names = {run.run: f"{run.operator}: " * (len(run.run) > LONG_NAME) + run.run for run in runs}
+    run = remembered(Catalog.run, catalog, address.parameter("run", runs[0].run))
+    before = address.current().controls.get("place")
+    with st.sidebar:
+        address.choice("Run", "run", list(names), follows=(), format_func=names.get, help=TERMS["run"])
+        parts.note(f"{run.operator} on {catalog.task(run).operands}")
+        places, nearest = range(run.places), min(int(before.text) if before else 0, run.places - 1)
+        if (given := address.parameter("place", str(nearest))) not in map(str, places):
+            raise NeuroncatError(f"run {run.run} has places 0-{run.places - 1}, not {given!r}")
+        return run, address.segments("Place", "place", places, help=TERMS["place"])
 
 
 def choose_fold(catalog: Catalog, run: Run) -> Fold | None:
@@ -139,13 +181,14 @@ def choose_fold(catalog: Catalog, run: Run) -> Fold | None:
         return None
     folds: dict[str, Fold | None] = {"nothing": None} | {fold: fold for fold in get_args(Fold)}
     with st.sidebar:
-        return folds[choice("Fold grids by", "fold", list(folds), help=TERMS["fold"])]
+        return folds[address.choice("Fold grids by", "fold", list(folds), help=TERMS["fold"])]
 
 
-def welcome(catalog: Catalog) -> None:
+def welcome(catalog: Catalog, read_only: bool) -> None:
+    path = Path(catalog.path.name) if read_only else catalog.path
     state = "has no runs yet" if catalog.path.exists() else "does not exist yet"
-    parts.title("Make a catalog", parts.code(catalog.path), f" {state}. This command sweeps a small model:")
-    db = "" if catalog.path == DEFAULT_PATH else f" --db {quote(str(catalog.path))}"
+    parts.title("Make a catalog", parts.code(path), f" {state}. This command sweeps a small model:")
+    db = "" if path == DEFAULT_PATH else f" --db {quote(str(path))}"
     st.code(f"neuroncat ingest{db}", language="bash")
     parts.note("Leave this page open: the run appears here when it is done.")
 

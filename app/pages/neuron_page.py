@@ -1,11 +1,12 @@
 """Neuron: its grid beside what its labels predict, and all else that the catalog knows of it."""
 
+from typing import Any
+
 import numpy as np
 import streamlit as st
 
 from neuroncat.app import figures
-from neuroncat.app.pages import cards, jobs, parts, saving
-from neuroncat.app.pages import view as address
+from neuroncat.app.pages import address, cards, jobs, parts, saving
 from neuroncat.app.pages.parts import code, link, number, percent, term
 from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import browse, compose, summary, survey
@@ -25,6 +26,7 @@ def show(view: View) -> None:
         with finder:
             chosen = _chosen(view)
         of = portrait(view.catalog, chosen.layer, chosen.neuron, view.place, view.run)
+        parts.subject(run=view.run.run, place=view.place, neuron=cards.neuron_name(*chosen[1:]))
         with heading:
             words = cards.label_words(of.labels[0]) if of.labels else "No label"
             parts.title(cards.neuron_name(*chosen[1:]), f"{words}, at ", term("place"), f" {view.place}.")
@@ -46,11 +48,11 @@ def show(view: View) -> None:
 
 def _chosen(view: View) -> Neuron:
     default = "0:0"
-    if "neuron" not in st.query_params:
+    if "neuron" not in address.current().values:
         for _, layer, neuron in remembered(survey.best_examples, view.catalog, view.place, view.run)[:1]:
             default = f"{layer}:{neuron}"
     typed = address.text(
-        "Go to neuron", "neuron", default, icon=":material/search:", label_visibility="collapsed"
+        "Go to neuron", "neuron", default, follows=(), icon=":material/search:", label_visibility="collapsed"
     )
     first, *others = compose.parse_neurons(typed, view.place)
     if others:
@@ -154,8 +156,9 @@ def _profiles(view: View, of: Portrait) -> None:
         above, (variable, modulus) = st.container(), of.natural_residue
         with st.container(horizontal=True):
             variables = list(dict.fromkeys([*PLAIN_VARIABLES, variable]))
-            variable = address.choice("Variable", "of", variables, variable, label_visibility="collapsed")
-            words = {"format_func": "mod {}".format, "label_visibility": "collapsed"}
+            words: dict[str, Any] = {"follows": ("run", "place", "neuron"), "label_visibility": "collapsed"}
+            variable = address.choice("Variable", "of", variables, variable, **words)
+            words["format_func"] = "mod {}".format
             modulus = address.choice(
                 "Modulus", "mod", sorted({*MODULI, *of.task.moduli, modulus}), modulus, **words
             )

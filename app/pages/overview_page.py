@@ -32,6 +32,7 @@ def show(view: View) -> None:
         for warning in summary.warnings(catalog, run):
             parts.notice(warning, kind="warning")
         account.show(view)
+        parts.subject(run=run.run)
         _examples(view)
 
         parts.section("The whole run")

@@ -1,7 +1,9 @@
 """The pieces that pages are made of. All text is escaped, unless it is already `Markup` from this module."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import plotly.graph_objects as go
@@ -65,9 +67,18 @@ def notice(*children: object, kind: str = "info") -> None:
 
 def failure(error: BaseException, kind: str = "error") -> None:
     """A `NeuroncatError` as one line, with any command in it set as code."""
-    pieces = printable(str(error)).split("`")
+    message = str(error)
+    for folder in st.session_state.get("hidden folders", ()):
+        message = message.replace(folder, "")
+    pieces = printable(message).split("`")
     pieces[0] = pieces[0][:1].upper() + pieces[0][1:] if pieces[0].split(" ")[0].isalpha() else pieces[0]
     notice(*(code(piece) if at % 2 else piece for at, piece in enumerate(pieces)), kind=kind)
+
+
+def hide_folder_of(path: Path | None) -> None:
+    """From now on `failure` gives this file's name alone: visitors are not told where it is."""
+    folders = (path.resolve().parent, path.parent) if path else ()
+    st.session_state["hidden folders"] = [f"{folder}{os.sep}" for folder in folders if folder.name]
 
 
 def facts(values: Mapping[str, object]) -> None:
@@ -90,13 +101,20 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], terms: bool 
     st.html(tag("div", tag("table", head, tag("tbody", *(line("td", row) for row in rows))), kind="table"))
 
 
-def file_name(name: str) -> str:
-    return re.sub(r"[^\w.-]+", "-", name).strip("-.")[:100] or "neuroncat"
+def subject(**about: object) -> None:
+    """What the charts that follow are of, such as a run and a place. Their downloads say so."""
+    st.session_state["subject"] = {name: value for name, value in about.items() if value is not None}
+
+
+def file_name(*words: object) -> str:
+    """Each word is cut short by itself, so that a long one leaves room for the others."""
+    pieces = (re.sub(r"[^\w.]+", "-", str(word)).strip("-.").encode()[:60] for word in words)
+    return "-".join(piece.decode(errors="ignore") for piece in pieces if piece) or "neuroncat"
 
 
 def download(label: str, data: Any, name: str, **options: Any) -> None:
     """`data` is text, or a function that makes it when the button is pressed."""
-    st.download_button(label, data, file_name(name), on_click="ignore", icon=":material/download:", **options)
+    st.download_button(label, data, name, on_click="ignore", icon=":material/download:", **options)
 
 
 def chart(figure: go.Figure, heading: str, rows: Rows | None = None, cell_link: str | None = None) -> None:
@@ -105,24 +123,20 @@ def chart(figure: go.Figure, heading: str, rows: Rows | None = None, cell_link: 
     The data is what the figure draws, unless `rows` says more. A click on a cell opens `cell_link`, with the
     cell's coordinates in place of {x} and {y}.
     """
-    name = file_name(heading.lower())
-    if cell_link:
-        figure.update_layout(meta={"link": cell_link})
+    name, about = re.sub(r"\W+", "-", heading.lower()).strip("-"), st.session_state["subject"]
+    file = file_name(*(f"place {value}" if key == "place" else value for key, value in about.items()), name)
+    caption = printable(", ".join(f"{key} {value}" for key, value in about.items()))
+    meta = {"link": cell_link, "file": file, "title": plots.inert(heading), "about": plots.inert(caption)}
+
+    def table() -> str:
+        return Rows(about | row for row in (plots.data_of(figure) if rows is None else rows)).to_csv()
+
     with st.container(key=f"chart-{name}", gap=None):
         with st.container(horizontal=True, vertical_alignment="center", gap="xsmall", wrap=False):
             st.html(tag("h3", heading, kind="heading"), width="stretch")
             # browser.js answers this button: only the browser can draw a Plotly figure.
             st.button("SVG", key=f"svg-{name}", type="tertiary", icon=":material/download:")
-            download(
-                "CSV",
-                lambda: (plots.data_of(figure) if rows is None else rows).to_csv(),
-                f"{name}.csv",
-                key=f"csv-{name}",
-                type="tertiary",
-            )
-        config = {
-            "toImageButtonOptions": {"format": "svg", "filename": name},
-            "modeBarButtons": [["toImage", "resetScale2d"]],
-            "displaylogo": False,
-        }
-        st.plotly_chart(figure, key=f"plot-{name}", config=config, alt=heading)
+            download("CSV", table, f"{file}.csv", key=f"csv-{name}", type="tertiary")
+        config = {"modeBarButtons": [["resetScale2d"]], "displaylogo": False}
+        key = f"{plots.shape_of(figure)}-{name}"  # style.css gives each shape its least width
+        st.plotly_chart(figure.update_layout(meta=meta), key=key, config=config, alt=heading)

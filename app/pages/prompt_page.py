@@ -6,8 +6,7 @@ from typing import get_args
 import streamlit as st
 
 from neuroncat.app import figures
-from neuroncat.app.pages import cards, jobs, parts
-from neuroncat.app.pages import view as address
+from neuroncat.app.pages import address, cards, jobs, parts
 from neuroncat.app.pages.parts import code, link, number, tag, term
 from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import breakdown, survey
@@ -25,7 +24,7 @@ def show(view: View) -> None:
             default = remembered(survey.sample_prompt, catalog, view.run)
             typed = address.text("Problem", "prompt", default, label_visibility="collapsed")
         if (run := survey.run_for(catalog, typed, view.run)) != view.run:
-            st.query_params.update(run=run.run, place="0")
+            address.current().values = {"run": run.run, "place": "0", "prompt": typed}
             st.rerun()
         try:
             explanation = remembered(explain, catalog, typed, run)
@@ -39,9 +38,8 @@ def show(view: View) -> None:
             )
         if explanation is None:
             return
-        if view.place >= len(explanation.tokens):
-            parts.notice(f"This answer has no place {view.place}, so place 0 is shown.")
-            view = replace(view, place=0)
+        view = replace(view, place=_place(view, explanation))
+        parts.subject(run=run.run, place=view.place, prompt=explanation.problem.questions()[0])
         with verdict:
             _verdict(view, explanation, typed)
         _introduce(view, explanation)
@@ -49,11 +47,31 @@ def show(view: View) -> None:
         _neurons(view, explanation)
 
 
+def _place(view: View, explanation: Explanation) -> int:
+    """The place of the token to explain. It is the sidebar's, unless the answer is longer than any of the run's."""
+    here, places = address.current(), range(len(explanation.tokens))
+    wrong = [token.place for token in explanation.tokens if token.token != token.right_token]
+    asked = address.parameter("token", follows=("run", "place", "prompt"))
+    place = int(asked) if asked in map(str, places) else view.place
+    if wrong and place not in wrong and (asked == cards.FIRST_WRONG or here.last_step == "prompt"):
+        place = wrong[0]
+    if place not in places:
+        parts.notice(f"This answer has no place {place}, so place 0 is shown.")
+        here.values.pop("token", None)
+        return 0
+    if (nearest := min(place, view.run.places - 1)) != view.place:
+        here.values |= {"place": str(nearest), "token": str(place)}
+        here.last_step = None
+        st.rerun()
+    here.values["token"] = str(place)
+    return place
+
+
 def _verdict(view: View, explanation: Explanation, typed: str) -> None:
-    problem = explanation.problem
+    problem, last = explanation.problem, view.run.places - 1
     tokens = (
         link(
-            view.link("prompt", prompt=typed, place=token.place),
+            view.link("prompt", prompt=typed, place=min(token.place, last), token=token.place),
             token.right_token,
             kind="token"
             + " chosen" * (token.place == view.place)
@@ -98,7 +116,8 @@ def _sum(view: View, explanation: Explanation) -> None:
         parts.chart(figures.waterfall(grouped), "How the lead adds up")
     with narrow:
         grid = figures.accuracy(view.catalog, view.run, None if explanation.live else explanation.problem)
-        parts.chart(grid, "Pick another prompt", cell_link=cards.cell_link(replace(view, fold=None)))
+        in_run = replace(view, fold=None, place=min(view.place, view.run.places - 1))
+        parts.chart(grid, "Pick another prompt", cell_link=cards.cell_link(in_run))
     if not explanation.live:
         votes = breakdown.votes(view.catalog, explanation, grouped)
         wide, narrow = st.columns([3, 2], gap="large")
@@ -112,7 +131,9 @@ def _neurons(view: View, explanation: Explanation) -> None:
     def cells(row: Row) -> list[object]:
         at, name = (row["layer"], row["index"]), row["part"]
         if row["part"] == "neuron":
-            name = link(view.neuron_link(*at), cards.neuron_name(*at))
+            name = link(
+                view.neuron_link(*at, place=min(view.place, view.run.places - 1)), cards.neuron_name(*at)
+            )
         elif row["part"] == "head":
             name = cards.head_name(*at)
         labels = (

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import streamlit as st
 
-from neuroncat.app.pages import parts
-from neuroncat.app.pages.view import View, go, remembered
+from neuroncat.app.pages import address, parts
+from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import bags, browse, compose
 from neuroncat.catalog.bags import Bag
 from neuroncat.catalog.errors import NeuroncatError
@@ -39,5 +39,5 @@ def save_form(
     except NeuroncatError as error:
         parts.failure(error)
     else:
-        go(view.link("bags", bag=bag.name))
+        address.go(view.link("bags", bag=bag.name))
         st.rerun()

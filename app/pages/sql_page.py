@@ -1,11 +1,16 @@
 """SQL: a console that can only read the catalog."""
 
+import math
+
 import streamlit as st
 
-from neuroncat.app.pages import parts
+from neuroncat.app.pages import address, parts
 from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.store import console
+from neuroncat.catalog.store.paths import stamp
+from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.rows import Rows
 
 EXAMPLES = {
     "The labelled neurons that matter most": """\
@@ -30,13 +35,14 @@ ORDER BY effect DESC LIMIT 20""",
 SELECT run, result % 10 AS digit, count(*) AS prompts, avg(correct::INT) AS accuracy
 FROM prompts GROUP BY ALL ORDER BY ALL""",
 }
-
-
-def _forget_link() -> None:
-    st.query_params.pop("sql", None)
+KEPT = 5  # answers, for Back
 
 
 def show(view: View) -> None:
+    console_of(view.catalog)
+
+
+def console_of(catalog: Catalog) -> None:
     limits = console.LIMITS
     parts.title(
         "SQL",
@@ -45,37 +51,48 @@ def show(view: View) -> None:
     )
     left, right = st.columns([3, 1.1], gap="large")
     with right:
-        schema = remembered(console.columns, view.catalog)
-        name = st.selectbox("Schema", schema, index=list(schema).index("neuron_labels"))
+        schema = remembered(console.columns, catalog)
+        name = address.choice("Schema", "schema", list(schema), "neuron_labels", follows=())
         parts.table(
             ["Column", ">Type"], ([parts.code(column), kind.lower()] for column, kind in schema[name])
         )
     with left:
-        example = EXAMPLES[st.selectbox("Examples", EXAMPLES, on_change=_forget_link)]
-        with st.form("console", border=False):
-            # A link fills in its query but does not run it.
-            text = st.text_area(
-                "Query", st.query_params.get("sql", example), height=170, key=f"query-{hash(example)}"
-            )
-            submitted = st.form_submit_button("Run", type="primary", icon=":material/play_arrow:")
-        if submitted:
-            st.query_params["sql"] = text
+        example = EXAMPLES[address.choice("Examples", "example", list(EXAMPLES), follows=())]
+        text = address.text("Query", "sql", example, follows=("example",), box=st.text_area, height=170)
+        # A link fills in its query but does not run it.
+        answers, asked = st.session_state.setdefault("answers", {}), (text, stamp(catalog.path))
+        if st.button("Run", type="primary", icon=":material/play_arrow:", shortcut="Ctrl+Enter"):
             try:
-                st.session_state["answer"] = text, *console.query(view.catalog, text)
+                answers[asked] = console.query(catalog, text)
             except NeuroncatError as error:
-                st.session_state.pop("answer", None)
                 parts.failure(error)
-        asked, rows, more = st.session_state.get("answer", (None, None, False))
-        if asked == text:
-            if more:
-                parts.notice(
-                    f"These are only the first {limits.rows:,} rows. ",
-                    parts.code("neuroncat sql"),
-                    " gives them all.",
-                    kind="warning",
-                )
-            st.dataframe(rows.frame(), hide_index=True)
-            with st.container(horizontal=True, vertical_alignment="center"):
-                parts.download("CSV", rows.to_csv, "query.csv")
-                parts.note(f"{len(rows):,} row{'s' * (len(rows) != 1)}")
+            for old in list(answers)[:-KEPT]:
+                del answers[old]
+        if asked in answers:
+            _answer(catalog, text, *answers[asked])
     console.prepare()
+
+
+def _answer(catalog: Catalog, text: str, rows: Rows, more: bool) -> None:
+    if more:
+        parts.notice(
+            f"These are only the first {len(rows):,} rows. ",
+            parts.code("neuroncat sql"),
+            " gives them all.",
+            kind="warning",
+        )
+    frame = rows.frame()
+    for name in frame.columns:
+        if not all(_fits_a_table(row[name]) for row in rows):
+            frame[name] = [None if row[name] is None else str(row[name]) for row in rows]
+    st.dataframe(frame, hide_index=True)
+    with st.container(horizontal=True, vertical_alignment="center"):
+        parts.download("CSV", rows.to_csv, parts.file_name(catalog.path.stem, text) + ".csv")
+        parts.note(f"{len(rows):,} row{'s' * (len(rows) != 1)}")
+
+
+def _fits_a_table(value: object) -> bool:
+    """Streamlit's table rounds or refuses a huge number, and shows NaN as it shows NULL."""
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return abs(value) <= 2**53 if isinstance(value, int) else not isinstance(value, list | dict)

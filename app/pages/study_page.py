@@ -3,8 +3,8 @@
 import streamlit as st
 
 from neuroncat.app import study_figures
-from neuroncat.app.pages import parts
-from neuroncat.app.pages.view import View, choice, remembered
+from neuroncat.app.pages import address, parts
+from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog.compare import Comparison, compare
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows, printable
@@ -15,14 +15,17 @@ def show(view: View) -> None:
     if not stored(view.catalog, view.run.run):
         parts.notice("This run has no studies yet. This command runs them all:")
         st.code(view.command("study all"), language="bash")
-    if others := [
-        run.run for run in view.catalog.runs() if run.run != view.run.run and run.places > view.place
-    ]:
+    if others := {run.run: run for run in view.catalog.runs() if run.run != view.run.run}:
         parts.section(
             "Beside another run", "Each overlap stands between chance and a run's agreement with itself."
         )
-        if other := choice("Other run", "other", ["", *others]):
+        if not (other := address.choice("Other run", "other", ["", *others])):
+            return
+        if view.place < others[other].places:
+            parts.subject(run=view.run.run, beside=other, place=view.place)
             _comparison(remembered(_compared, view.catalog, view.run.run, other, view.place))
+        else:
+            parts.notice(f"No answer of run {other} has a place {view.place}: choose a lower one to compare.")
 
 
 def stored(catalog: Catalog, run: str | None) -> bool:
@@ -33,7 +36,7 @@ def stored(catalog: Catalog, run: str | None) -> bool:
             code: printable(result.title + ("" if result.run else f", on {result.model}"))
             for code, result in results.items()
         }
-        _study(results[choice("Study", "study", list(results), format_func=names.get)])
+        _study(results[address.choice("Study", "study", list(results), format_func=names.get)])
     return bool(results)
 
 
@@ -45,14 +48,13 @@ def _study(result: Result) -> None:
     parts.section(result.study.question, f"Control: {result.study.control}.")
     for note in result.notes:
         parts.note(note)
+    parts.subject(run=result.run, pairs=result.pairs, study=result.study.name)
     drawn = list(study_figures.figures(result).items())
     for first in range(0, len(drawn), 2):
         row = drawn[first : first + 2]
         for column, (heading, figure) in zip(st.columns(len(row), gap="medium"), row, strict=True):
             with column:
-                parts.chart(
-                    figure, heading, result.tables["head_sources"] if "source" in heading else result.rows
-                )
+                parts.chart(figure, heading)
     _table(result.digest)
 
 

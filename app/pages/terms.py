@@ -41,6 +41,7 @@ TERMS = {
     "It is measured on held-out prompts, so it can fall below zero.",
     "echo": "A label that only repeats the answer tokens already written, such as a range of results at the units digit. "
     "Echoes are left out of every ranking and figure unless you ask for them.",
+    "condition": "Words, such as `ends in 7` or `a is even and b is from 10 to 19`, or SQL on `prompts`.",
     "mode": "mean and zero set the neurons to that. clamp sets them to a value, and scale multiplies them by it.",
     "arm": "bag: its own neurons. random: as many from the same layers. "
     "like effect: as many with like effects and other labels.",

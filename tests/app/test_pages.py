@@ -22,8 +22,9 @@ TITLES = [title for title, _, _ in main.PAGES]
 
 def script(title, path):
     from neuroncat import Catalog
-    from neuroncat.app.pages import main
+    from neuroncat.app.pages import address, main
 
+    address.arrive(title.lower())
     [show] = [show for name, _, show in main.PAGES if name == title]
     main.frame(show, Catalog(path), read_only=False)
 
@@ -77,7 +78,7 @@ def test_every_page_draws_a_run_with_too_few_prompts_to_label(catalog, model_fol
     assert {title: errors(visit(catalog, title, run="few")) for title in TITLES} == {
         title: [] for title in TITLES
     }
-    assert visit(catalog, "Prompt", prompt="3 ÷ 2").selectbox("run").value == "few"
+    assert visit(catalog, "Prompt", prompt="3 ÷ 2").sidebar.selectbox[0].value == "few"
 
 
 @pytest.mark.parametrize(

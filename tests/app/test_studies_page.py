@@ -9,8 +9,9 @@ from neuroncat.ingest.studies import study
 
 def script(path):
     from neuroncat import Catalog
-    from neuroncat.app.pages import main, study_page
+    from neuroncat.app.pages import address, main, study_page
 
+    address.arrive("studies")
     main.frame(study_page.show, Catalog(path), read_only=False)
 
 
