@@ -32,7 +32,7 @@ CREATE TABLE runs (
     identity VARCHAR NOT NULL,          -- hash of the weights and of every setting that affects results
     places INTEGER NOT NULL,
     layers INTEGER NOT NULL,
-    neurons_per_layer INTEGER NOT NULL,
+    neurons_per_layer INTEGER NOT NULL, -- with a dictionary, the features of its widest layer
     heads_per_layer INTEGER NOT NULL,
     neuron_module VARCHAR NOT NULL,     -- the transformers module whose input is the neurons, with {layer}
     packed BOOLEAN NOT NULL,            -- false: the model needed plain batches
@@ -43,7 +43,9 @@ CREATE TABLE runs (
     method INTEGER NOT NULL,            -- the version of the measuring and labelling method; 1 is that of 0.2.0
     tokenizer VARCHAR,                  -- hub name or folder, if it is not the model's own
     start_token BOOLEAN NOT NULL,       -- false: prompts were fed without one, as asked
-    untrained BOOLEAN NOT NULL          -- the model's architecture, with random weights drawn from `seed`
+    untrained BOOLEAN NOT NULL,         -- the model's architecture, with random weights drawn from `seed`
+    dictionary VARCHAR,                 -- name or folder; if set, every `neuron` of this run is one of its features
+    dictionary_weights VARCHAR          -- a fingerprint of it
 );
 
 -- Each run's task. Its results are in `prompts`, so nothing here is ever run. A word's code is its position.
@@ -60,6 +62,33 @@ CREATE TABLE tasks (
     b_values BIGINT[] NOT NULL,
     b_words VARCHAR[] NOT NULL,
     b_sampled BOOLEAN NOT NULL
+);
+
+-- Each layer of a run's dictionary, and how well it fits at the positions that predict the answer.
+CREATE TABLE dictionary_layers (
+    run VARCHAR NOT NULL,
+    layer INTEGER NOT NULL,
+    features INTEGER NOT NULL,
+    alive INTEGER NOT NULL,             -- those that fire on some prompt; the others have no rows anywhere
+    active DOUBLE NOT NULL,             -- how many fire at one position, on average
+    reconstructed DOUBLE,               -- share of the variance within places; NULL if there is none
+    library VARCHAR NOT NULL,           -- sae-lens, sparsify or own
+    item VARCHAR,                       -- its subfolder, or its id in a release
+    neuronpedia VARCHAR,                -- such as gpt2-small/9-res-jb
+    reads VARCHAR NOT NULL,             -- block_input, norm_input, normalised, mlp_input, mlp_output, mlp_joined or block_output
+    read_module VARCHAR NOT NULL,       -- the transformers module whose input or output that is
+    writes VARCHAR NOT NULL,
+    write_module VARCHAR NOT NULL,
+    centred BOOLEAN NOT NULL,           -- each token's own mean is taken off what it reads
+    epsilon DOUBLE                      -- if that is then divided by sqrt(its mean square + epsilon)
+);
+
+-- Accuracy on some held-out prompts, and with the dictionary's reconstruction in place of what it stands for.
+CREATE TABLE splices (
+    run VARCHAR NOT NULL,
+    prompts INTEGER NOT NULL,
+    intact DOUBLE NOT NULL,
+    spliced DOUBLE NOT NULL
 );
 
 -- Each answer token of a run.
@@ -128,6 +157,7 @@ CREATE TABLE stored_neurons (
     has_grid BOOLEAN NOT NULL,          -- it is a top neuron, or was recorded later
     held_out_effect FLOAT NOT NULL,     -- the effect again, on held-out prompts: how far to trust the rank
     fitting_mean FLOAT NOT NULL,        -- mean activation over the fitting half
+    fires INTEGER,                      -- a feature: on how many of the place's prompts it is not zero
     period_a FLOAT, phase_a FLOAT, periodic_a FLOAT,    -- see `neuron_periods`
     period_b FLOAT, phase_b FLOAT, periodic_b FLOAT,
     period_result FLOAT, phase_result FLOAT, periodic_result FLOAT
@@ -431,6 +461,7 @@ CREATE TABLE replay_results (
     place INTEGER,                      -- NULL: the whole answer, which is right if each of its places is
     arm VARCHAR NOT NULL,               -- intact, means, labels, operand_labels or other_prompt
     labels INTEGER,                     -- only so many, of the largest contribution; NULL: all of the arm's
+    layers INTEGER[],                   -- only these layers were replaced; NULL: all
     prompts INTEGER NOT NULL,
     accuracy DOUBLE NOT NULL,           -- the right token beats every other answer token
     low DOUBLE NOT NULL,

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from neuroncat.catalog import dictionaries
 from neuroncat.catalog.bags import (
     Bag,
     Neuron,
@@ -46,7 +47,7 @@ RUN_FIELDS = (
         "untrained",
     ),
     *("operator", "operand_lo", "operand_hi", "template", "chat", "start_token", "checks_stop", "seed"),
-    *("layers", "neurons_per_layer"),
+    *("layers", "neurons_per_layer", "dictionary_weights"),
 )
 
 
@@ -80,6 +81,10 @@ def export_bytes(
             raise NeuroncatError(
                 f"run {run.run} has random weights, which no other tool can load: use json or csv"
             )
+        if run.dictionary == dictionaries.IN_MEMORY and form in SCRIPTS:
+            raise NeuroncatError(
+                f"the dictionary of run {run.run} was in memory, where no script can find it: ingest it from a folder"
+            )
         content = document(catalog, bag, run)
         if experiment:
             content["experiment"], values = _experiment(catalog, bag, run)
@@ -97,24 +102,34 @@ def export_bytes(
         rows.write(out := io.BytesIO(), form)
         return out.getvalue()
     if form == "neuronpedia":
-        return _neuronpedia_list(bag, run).to_json().encode()
+        return _neuronpedia_list(catalog, bag, run).to_json().encode()
     del content["bag"]["target_pairs"]
-    scripts = files("neuroncat.catalog.bags") / "scripts"
-    head, ablate, tail = (
-        (scripts / f"{part}.txt").read_text(encoding="utf-8") for part in ("head", form, "tail")
-    )
+    head, ablate, tail = map(_script_part, ("head", form, "tail"))
+    if run.dictionary:  # it wraps the model in the same way, and edits in its own
+        head = head.replace("import os\n", "import functools\nimport os\n")
+        wrap = ablate.partition("\n\n@torch.no_grad()")[0]
+        ablate = "\n\n".join([wrap, *map(_script_part, ("dictionary", f"{form}-features"))])
     # pformat writes every string as a literal, so no name or template can become code.
     data = f"BAG = {pformat(content, width=200, compact=True, sort_dicts=False)}\n"
     return "\n\n".join([head, ablate, tail, data, 'if __name__ == "__main__":\n    main()\n']).encode()
 
 
+def _script_part(name: str) -> str:
+    return (files("neuroncat.catalog.bags") / "scripts" / f"{name}.txt").read_text(encoding="utf-8")
+
+
 def document(catalog: Catalog, bag: Bag, run: Run) -> dict[str, Any]:
     neurons = with_notes(catalog, bag, _neurons(catalog, run, list(bag.neurons)))
+    dictionary = run.dictionary and {
+        "source": dictionaries.split_name(run.dictionary)[0],
+        "layers": dictionaries.coders(catalog, run),
+    }
     return {
         "version": BAG_VERSION,
         "model": run.model,
         "revision": run.revision,
         "run": {field: getattr(run, field) for field in RUN_FIELDS} | {"task": catalog.task(run).identity},
+        **({"dictionary": dictionary} if dictionary else {}),
         "bag": {
             "name": bag.name,
             "chosen_on": bag.run.run,
@@ -131,13 +146,22 @@ def document(catalog: Catalog, bag: Bag, run: Run) -> dict[str, Any]:
 
 
 def _neurons(catalog: Catalog, run: Run, neurons: list[Neuron]) -> list[Row]:
+    coders = dictionaries.coders(catalog, run)
+
+    def where(layer: int) -> Row:
+        if coder := coders.get(layer):
+            return {"hook": coder["write_hook"], "module": coder["write_module"]}
+        return {
+            "hook": f"blocks.{layer}.mlp.hook_post",
+            "module": run.neuron_module.replace("{layer}", str(layer)),
+        }
+
     return [
         {
             "layer": row["layer"],
             "neuron": row["neuron"],
             "place": row["place"],
-            "hook": f"blocks.{row['layer']}.mlp.hook_post",
-            "module": run.neuron_module.replace("{layer}", str(row["layer"])),
+            **where(row["layer"]),
             "mean_activation": row["mean_activation"],
             "value": row["fitting_mean"],
         }
@@ -145,7 +169,7 @@ def _neurons(catalog: Catalog, run: Run, neurons: list[Neuron]) -> list[Row]:
     ]
 
 
-def _neuronpedia_list(bag: Bag, run: Run) -> Rows:
+def _neuronpedia_list(catalog: Catalog, bag: Bag, run: Run) -> Rows:
     if run.adapter:
         raise NeuroncatError(
             f"run {run.run} has an adapter, and Neuronpedia would show the base model's neurons"
@@ -156,8 +180,17 @@ def _neuronpedia_list(bag: Bag, run: Run) -> Rows:
             f"a Neuronpedia list holds {NEURONPEDIA_MOST} neurons, and this bag has {len(distinct):,}:"
             " make a smaller bag"
         )
-    model = neuronpedia_model(run)
-    return Rows({"modelId": model, "layer": str(layer), "index": str(index)} for layer, index in distinct)
+    sources = {layer: (neuronpedia_model(run), str(layer)) for layer, _ in distinct}
+    for layer, coder in dictionaries.coders(catalog, run).items():
+        if layer in sources and not coder["neuronpedia"]:
+            raise NeuroncatError(
+                f"Neuronpedia is not known to host layer {layer} of the dictionary {run.dictionary}"
+            )
+        sources[layer] = (coder["neuronpedia"] or "").partition("/")[::2]
+    return Rows(
+        {"modelId": sources[layer][0], "layer": sources[layer][1], "index": str(index)}
+        for layer, index in distinct
+    )
 
 
 def neuronpedia_model(run: Run) -> str:

@@ -92,6 +92,8 @@ def _from_json(catalog: Catalog, path: Path, content: dict[str, Any], named: Run
     made, about = content["run"], content["bag"]
     same = [run for run in catalog.runs() if run.identity == made["identity"]]
     run = same[0] if same and named is None else catalog.run(named)
+    if run.dictionary_weights != made.get("dictionary_weights"):
+        raise NeuroncatError(f"{path} is of other units than run {run.run}, which has {run.units}")
     if run.shape != (made["layers"], made["neurons_per_layer"]):
         raise NeuroncatError(
             f"{path} is for {content['model']}, with {made['layers']} layers of {made['neurons_per_layer']} neurons;"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from neuroncat.catalog import usage
+from neuroncat.catalog import dictionaries, usage
 from neuroncat.catalog.intervals import wilson
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows, printable
@@ -45,6 +45,7 @@ def coverage(catalog: Catalog, run: RunName = None) -> Rows:
 
 def warnings(catalog: Catalog, run: Run) -> Iterator[str]:
     """What to know before reading any of a run's labels."""
+    yield from dictionaries.fit_warnings(catalog, run)
     if run.untrained:
         yield UNTRAINED
     elif run.accuracy < CANNOT_DO_BELOW:
@@ -86,6 +87,7 @@ def summary(catalog: Catalog, run: RunName = None) -> str:
             f"Template: {run.template_name or own}, {run.template!r}",
             f"Accuracy: {run.accuracy:.1%} of {run.prompts:,} prompts",
             *warnings(catalog, run),
+            *dictionaries.fit_report(catalog, run),
             "",
             "Place 0 is the last answer token. Echoes of the tokens before a place are left out.",
             coverage(catalog, run).to_table(),
@@ -99,9 +101,12 @@ def summary(catalog: Catalog, run: RunName = None) -> str:
                     Rows(used, columns).to_table(),
                 ]
             if leading := [row for row in neurons if row["place"] == place]:
-                lines += [f"The leading neurons for {name}:", Rows(leading, neurons.columns[1:]).to_table()]
+                lines += [
+                    f"The leading {run.unit}s for {name}:",
+                    Rows(leading, neurons.columns[1:]).to_table(),
+                ]
     return "\n".join(
-        lines + ["No neuron follows a rule.\n"] * (run.false_label_rate is not None and not neurons)
+        lines + [f"No {run.unit} follows a rule.\n"] * (run.false_label_rate is not None and not neurons)
     )
 
 

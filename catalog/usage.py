@@ -88,15 +88,21 @@ def replay_results(catalog: Catalog, experiment: str) -> Rows:
 
 
 def latest_replay(
-    catalog: Catalog, run: RunName = None, place: int | None = None, bag: str | None = None
+    catalog: Catalog,
+    run: RunName = None,
+    place: int | None = None,
+    bag: str | None = None,
+    layers: list[int] | None = None,
 ) -> Rows:
     """The rows of the last replay of a run's labels, or of a bag's, that covers a place or else whole answers."""
     with catalog.session():
         found = catalog.sql(
             "SELECT experiment FROM replay_results WHERE run = $run AND bag IS NOT DISTINCT FROM $bag"
-            " AND place IS NOT DISTINCT FROM $place ORDER BY created DESC LIMIT 1",
+            " AND place IS NOT DISTINCT FROM $place AND layers IS NOT DISTINCT FROM $layers::INT[]"
+            " ORDER BY created DESC LIMIT 1",
             run=catalog.run(run).run,
             bag=bag,
+            layers=layers,
             place=place,
         )
         return replay_results(catalog, found[0]["experiment"] if found else "")

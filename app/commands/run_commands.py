@@ -56,6 +56,10 @@ def ingest(
     tokenizer: Annotated[
         str | None, Option(metavar="NAME|FOLDER", help="For a model that comes without its tokenizer.")
     ] = None,
+    dictionary: Annotated[
+        str | None,
+        Option(metavar="NAME|FOLDER", help="Catalog the features of sparse autoencoders or transcoders."),
+    ] = None,
     no_start_token: Annotated[
         bool, Option("--no-start-token", help="For a model that was trained without one.")
     ] = False,
@@ -94,6 +98,7 @@ def ingest(
         template=template,
         revision=revision,
         adapter=adapter,
+        dictionary=dictionary,
         tokenizer=tokenizer,
         start_token=not no_start_token,
         untrained=untrained,

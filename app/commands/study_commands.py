@@ -18,7 +18,7 @@ from neuroncat.app.commands.options import (
     say,
     show,
 )
-from neuroncat.catalog.store.rows import Rows
+from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.studies.plans import SAMPLE, STUDIES, make_plans
 
 commands = Typer()
@@ -113,11 +113,11 @@ def compare(
         list[str], Argument(metavar="RUN RUN...", help="Runs, or pairs files that were studied.")
     ],
     what: Annotated[
-        Literal["overlap", "neurons", "timeline", "use"] | None,
+        Literal["overlap", "neurons", "timeline", "use", "features"] | None,
         Option(
             "--show",
-            help="neurons: which kept their job.",
-            show_default="overlap; for three or more, timeline; with a twin, use",
+            help="neurons: which kept their job, or are most like each feature.",
+            show_default="overlap; for three or more, timeline; with a twin, use; with other units, features",
         ),
     ] = None,
     place: Annotated[int | None, Option(help="Only this answer token, counted from the end.")] = None,
@@ -135,6 +135,10 @@ def compare(
         say(note)
     rows = found.rows
     if form == Format.table and what == "neurons" and len(rows) > LISTED:
-        say(f"These are the {LISTED} with the largest effects: --format csv gives all {len(rows):,}.")
-        rows = Rows(sorted(rows, key=lambda row: -row["effect_before"])[:LISTED])
+        say(f"These are the {LISTED} that matter most: --format csv gives all {len(rows):,}.")
+        rows = Rows(sorted(rows, key=_weight)[:LISTED])
     show(compact(rows) if form == Format.table else rows, form)
+
+
+def _weight(row: Row) -> float:
+    return -(row.get("effect_before") or row.get("contribution") or 0)

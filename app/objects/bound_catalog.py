@@ -44,7 +44,7 @@ class BoundCatalog(Catalog):
     def compare(
         self,
         *runs: str | Run,
-        show: Literal["overlap", "neurons", "timeline", "use"] | None = None,
+        show: Literal["overlap", "neurons", "timeline", "use", "features"] | None = None,
         place: int | None = None,
         top: int | None = None,
         related: bool = False,

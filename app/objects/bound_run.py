@@ -134,13 +134,19 @@ class BoundRun(Run):
         return publish(self.catalog, folder, self, top, overwrite)
 
     def load(
-        self, model: Any = None, tokenizer: Any = None, *, device: str | None = None, quiet: bool = False
+        self,
+        model: Any = None,
+        tokenizer: Any = None,
+        *,
+        dictionary: Any = None,
+        device: str | None = None,
+        quiet: bool = False,
     ) -> LoadedModel:
-        """Load the run's model. Pass `model` if it is in memory already, or if its folder has moved."""
+        """Load the run's model. Pass `model` or `dictionary` if it is in memory already, or if its folder has moved."""
         from neuroncat.ingest import Subject
         from neuroncat.ingest.progress import CONSOLE, QUIET
 
-        subject = Subject(self.catalog, self, model, tokenizer, device)
+        subject = Subject(self.catalog, self, model, tokenizer, device, dictionary)
         return LoadedModel(subject, QUIET if quiet else CONSOLE)
 
     def __eq__(self, other: object) -> bool:

@@ -98,6 +98,7 @@ class LoadedModel:
         *,
         place: int | None = None,
         labels: int | Sequence[int] | None = None,
+        layers: Sequence[int] | None = None,
         sample: int = 200,
         seed: int = 0,
     ) -> Rows:
@@ -105,7 +106,16 @@ class LoadedModel:
         from neuroncat.ingest import replay
 
         bag = None if bag is None else _saved(bag)
-        return replay(self.catalog, bag, place=place, labels=labels, sample=sample, seed=seed, **self._shared)
+        return replay(
+            self.catalog,
+            bag,
+            place=place,
+            labels=labels,
+            layers=layers,
+            sample=sample,
+            seed=seed,
+            **self._shared,
+        )
 
     def shrink(
         self, bag: Bag, fall: float, *, on: str | None = None, sample: int = designs.SAMPLE, seed: int = 0

@@ -76,6 +76,10 @@ class Bag:
 
     def check_fits(self, run: Run) -> None:
         """A bag applies to any run of a model with its shape: a fine-tune, or another checkpoint."""
+        if run.dictionary_weights != self.run.dictionary_weights:
+            raise NeuroncatError(
+                f"bag {self.name!r} is of {self.run.units}, and run {run.run} of {run.units}"
+            )
         if run.shape != self.run.shape:
             raise NeuroncatError(
                 f"bag {self.name!r} is for {self.run.model}, with {self.run.layers} layers of"

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from neuroncat.catalog.bags import Bag, Neuron, applied_run, matches
-from neuroncat.catalog.bags.random_control import same_layers
+from neuroncat.catalog.bags.random_control import control_pool, same_layers
 from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed, option
 from neuroncat.catalog.intervals import wilson
 from neuroncat.catalog.store.reader import Catalog, RunName
@@ -92,7 +92,8 @@ def design(
         effect, mean = (catalog.neuron_values(run, column) for column in ("effect", "fitting_mean"))
         members = list(bag.neurons)[: sizes[-1]]
         others = _otherwise_labelled(catalog, bag, run, problems, matching)
-    drawn = same_layers(members, bag.neurons, run.neurons_per_layer, random)
+        catalog.check_kept(run, members)
+        drawn = same_layers(members, bag.neurons, control_pool(catalog, run), random)
     arms = {
         "bag": members,
         # The list ends where a layer has no more neurons outside the bag.

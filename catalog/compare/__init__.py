@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from neuroncat.catalog.compare import timeline, twins
+from neuroncat.catalog.compare import across_units, timeline, twins
 from neuroncat.catalog.compare.alignment import (
     RunOrPairs,
     aligned,
@@ -50,6 +50,8 @@ def compare(
     """`show` is "overlap" (of each with the last), "neurons" (of two), "timeline" (of runs in order), or "use".
 
     By default it is the overlap of two, or the timeline of more; with an untrained run, it is their use of labels.
+    Runs of different units, such as features and neurons, are shown as "features": side by side on the same layers.
+    Their "neurons" are the most alike.
     `top` keeps fewer neurons a layer.
     `related` says that one model was trained from the other, where their neurons no longer show it.
     """
@@ -60,11 +62,16 @@ def compare(
     with catalog.session():
         compared = [find_run_or_pairs(catalog, name) for name in names]
         runs = [each.run for each in compared if each.run]
+        other_units = len({run.dictionary_weights for run in runs}) > 1
+        if show is None and other_units:
+            show = "features"
         if show is None and any(run.untrained for run in runs):
             show = "use"
         show = show or ("timeline" if len(runs) == len(compared) > 2 else "overlap")
-        if show not in ("overlap", "neurons", "timeline", "use"):
-            raise NeuroncatError(f"{option('show')} is overlap, neurons, timeline or use, not {show!r}")
+        if show not in ("overlap", "neurons", "timeline", "use", "features"):
+            raise NeuroncatError(
+                f"{option('show')} is overlap, neurons, timeline, use or features, not {show!r}"
+            )
         if show != "overlap" and len(runs) < len(compared):
             raise NeuroncatError(
                 f"{option('show')} {show} needs runs: results on a pairs file have no labelled neurons"
@@ -93,6 +100,10 @@ def compare(
         elif show == "use":
             rows += (row for row in twins.use_of_labels(catalog, runs) if row["place"] in places)
             notes.append(twins.LEGEND)
+        elif show == "features":
+            rows += across_units.side_by_side(catalog, runs, places, notes)
+        elif show == "neurons" and other_units and len(runs) == 2:
+            rows += across_units.most_alike(catalog, runs, places, notes)
         elif show == "timeline":
             rows += (row for at in places for row in timeline.timeline(catalog, runs, at, top))
             notes.append(f"Each list runs over: {', '.join(run.run for run in runs)}.")
@@ -140,7 +151,11 @@ def _overlap(
     ]
     if first.run and second.run:
         runs, related = [first.run, second.run], aligned(catalog, first.run, second.run, related)
-        if not related:
+        if first.run.dictionary_weights != second.run.dictionary_weights:
+            notes.append(
+                f"{first.name} and {second.name} have different units, so only heuristics are compared."
+            )
+        elif not related:
             notes.append(
                 f"{first.name} and {second.name} seem to be of unrelated models, so only heuristics are compared."
                 f" If one was trained from the other, pass {option('related')}."
@@ -179,7 +194,13 @@ def _components(catalog: Catalog, runs: list[Run], place: int, top: int | None) 
     first, second = (np.stack([*catalog.arrays(query, run=run.run, place=place).values()]) for run in runs)
     yield head_overlap("heads", first, second)
     first, second = (neuron_columns(catalog, run, place, EFFECTS) for run in runs)
-    yield neuron_overlap(first, second, top or min(run.top for run in runs))
+    top = top or min(run.top for run in runs)
+    if runs[0].dictionary:  # features without an effect would tie, and so seem to agree
+        moved = (np.concatenate([first, second]) > 0).sum(-1).min(0)
+        first, second = first[:, moved > 0], second[:, moved > 0]
+        top = int(moved[moved > 0].min(initial=top))
+    if first.size:
+        yield neuron_overlap(first, second, top)
 
 
 def _labels(catalog: Catalog, runs: list[Run], place: int, top: int | None, related: bool) -> Iterator[Row]:

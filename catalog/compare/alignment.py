@@ -15,6 +15,7 @@ SETTINGS = (
     "model",
     "revision",
     "adapter",
+    "dictionary",
     "operator",
     "operand_lo",
     "operand_hi",
@@ -95,6 +96,8 @@ def aligned(catalog: Catalog, first: Run, second: Run, related: bool = False) ->
     """
     if (first.shape, first.heads_per_layer) != (second.shape, second.heads_per_layer):
         return False
+    if first.dictionary or second.dictionary:
+        return first.dictionary_weights == second.dictionary_weights
     if first.untrained or second.untrained:  # whatever its name, a twin is no checkpoint of its model
         return first.weights == second.weights
     if (

@@ -18,7 +18,7 @@ def twin(catalog: Catalog, run: Run) -> Run | None:
     """The last untrained twin of a run, on the same prompts; or, of a twin, its trained model's run."""
 
     def measured(each: Run) -> tuple[object, ...]:
-        return each.trained_weights, each.template, catalog.task(each).identity
+        return each.trained_weights, each.dictionary, each.template, catalog.task(each).identity
 
     others = (other for other in reversed(catalog.runs()) if other.untrained != run.untrained)
     return next((other for other in others if other.method > 1 and measured(other) == measured(run)), None)

@@ -224,15 +224,20 @@ class Catalog:
         return list(fits.values())
 
     def neuron_values(self, run: Run, column: str, place: int | None = None) -> np.ndarray:
-        """A column of `stored_neurons` as [places, layers, neurons]; at one place, [layers, neurons]."""
+        """A column of `stored_neurons` as [places, layers, neurons]; at one place, [layers, neurons].
+
+        It is zero for a feature that never fires, and in a layer that has no features.
+        """
         self.check_whole(run)
         found = self.arrays(
-            f"SELECT {column} FROM stored_neurons WHERE run = $run AND place = coalesce($place, place)"
-            " ORDER BY place, layer, neuron",
+            f"SELECT place, layer, neuron, {column} AS value FROM stored_neurons"
+            " WHERE run = $run AND place = coalesce($place, place)",
             run=run.run,
             place=place,
         )
-        return found[column].reshape((run.places, *run.shape) if place is None else run.shape)
+        values = np.zeros((run.places, *run.shape), found["value"].dtype)
+        values[found["place"], found["layer"], found["neuron"]] = found["value"]
+        return values if place is None else values[place]
 
     def grid(self, layer: int, neuron: int, place: int = 0, run: RunName = None) -> Grid:
         """A top neuron's activation on every prompt."""
@@ -330,15 +335,18 @@ class Catalog:
 
     def check_kept(self, run: Run, neurons: Sequence[tuple[int, int, int]]) -> None:
         """For whatever reads these (place, layer, neuron)."""
-        if not self.left_out(run):
+        if not (is_extract := self.left_out(run)) and not run.dictionary:
             return
         for row in self.sql(
             f"FROM {listed('place, layer, neuron', neurons)} ANTI JOIN (FROM stored_neurons WHERE run = $run)"
             " USING (place, layer, neuron) ORDER BY position LIMIT 1",
             run=run.run,
         ):
+            place, layer, neuron = (row[key] for key in ("place", "layer", "neuron"))
             raise NeuroncatError(
-                f"run {run.run} is an extract, and leaves out L{row['layer']} N{row['neuron']} at place {row['place']}"
+                f"run {run.run} is an extract, and leaves out L{layer} N{neuron} at place {place}"
+                if is_extract
+                else f"run {run.run} has no feature {neuron} of layer {layer} that fires at place {place}"
             )
 
     @staticmethod
@@ -351,7 +359,7 @@ class Catalog:
         if not (0 <= layer < run.layers and 0 <= neuron < run.neurons_per_layer):
             raise NeuroncatError(
                 f"L{layer} N{neuron} is out of range: run {run.run} has layers 0-{run.layers - 1}"
-                f" and neurons 0-{run.neurons_per_layer - 1}"
+                f" and {run.unit}s 0-{run.neurons_per_layer - 1}"
             )
 
     @contextmanager

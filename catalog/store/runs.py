@@ -53,6 +53,8 @@ class Run:
     tokenizer: str | None = None
     start_token: bool = True
     untrained: bool = False
+    dictionary: str | None = None
+    dictionary_weights: str | None = None
 
     def __repr__(self) -> str:
         return one_line(
@@ -71,13 +73,14 @@ class Run:
         return self.weights.partition(":")[2] if self.untrained else self.weights
 
     @property
-    def dictionary(self) -> str | None:
-        return None
-
-    @property
     def unit(self) -> str:
         """What the run's `neuron` numbers count."""
         return "feature" if self.dictionary else "neuron"
+
+    @property
+    def units(self) -> str:
+        """Which they are, in words."""
+        return f"the features of {self.dictionary}" if self.dictionary else "MLP neurons"
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self, TypeVar, get_args
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from neuroncat.catalog.bags import Neuron
 from neuroncat.ingest.interventions.edits import Edit, intervene
 from neuroncat.ingest.model.batches import Runner
-from neuroncat.ingest.model.network import Kind, Network, Site
+from neuroncat.ingest.model.network import Kind, Network, OfUnits, Site
 from neuroncat.ingest.progress import Advance, Progress
 from neuroncat.ingest.prompts.scoring import not_finite
 from neuroncat.ingest.prompts.tokens import NO_GROUP, Prompts
@@ -22,7 +22,8 @@ Key = TypeVar("Key")
 
 def sites(network: Network, kind: Kind) -> list[Site]:
     """In every layer that has them."""
-    layers = range(network.layers) if kind in ("mlp", "neurons") else network.attention_layers
+    layers = range(network.layers) if kind == "mlp" else network.attention_layers
+    layers = network.units.layers if kind in get_args(OfUnits) else layers
     return [Site(kind, layer) for layer in layers]
 
 

@@ -17,11 +17,13 @@ from torch import Tensor
 
 from neuroncat.ingest.interventions.edits import Edit, Treatment, swap_parts
 from neuroncat.ingest.interventions.effects import Effects, Part
-from neuroncat.ingest.model.network import Site
+from neuroncat.ingest.model.network import Site, UnservedError
+from neuroncat.ingest.model.units import Units
 from neuroncat.ingest.progress import Advance
 
 # The steps of a layer. A projection's input and its output are one step.
 STEPS = {"residual": 0, "heads": 1, "attention": 1, "neurons": 2, "mlp": 2}
+STREAM_STEPS = {"block_input": 0.5, "block_output": 3}  # of features that are read in the residual stream
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,14 +42,20 @@ class DirectEdges:
         targets: Sequence[Part],
         advance: Advance | None = None,
     ) -> Self:
+        units = effects.runner.network.units
+        if any(units.reads(layer) == "mlp_joined" for layer in units.layers):
+            raise UnservedError(
+                "an autoencoder behind an MLP's own norm has no direct edges that can be measured"
+            )
         leads, seen = effects.under((_direct_path(effects, source) for source in sources), targets, advance)
         return cls(effects, sources, targets, leads[0] - leads[1:], [each[1:] - each[0] for each in seen])
 
     @property
     def possible(self) -> np.ndarray:
         """[sources, targets]: the source comes first, in depth and in the prompt."""
+        units = self.effects.runner.network.units
         return np.array(
-            [[_reaches(source, target) for target in self.targets] for source in self.sources], bool
+            [[_reaches(units, source, target) for target in self.targets] for source in self.sources], bool
         )
 
     def estimates(self) -> np.ndarray:
@@ -66,17 +74,19 @@ class DirectEdges:
 
 def _direct_path(effects: Effects, source: Part) -> Treatment:
     edits, onwards = effects.removing([source]), effects.back[:, None] <= source.back
+    units = effects.runner.network.units
     for site in effects.outputs:
-        if _depth(site) > _depth(source.site):
+        if _depth(units, site) > _depth(units, source.site):
             edits += swap_parts(site, effects.intact[site], effects.at, onwards)
     return edits
 
 
-def _reaches(source: Part, target: Part) -> bool:
+def _reaches(units: Units, source: Part, target: Part) -> bool:
     """Only a head reads other positions than its own."""
     in_sight = source.back >= target.back if target.site.kind == "heads" else source.back == target.back
-    return in_sight and _depth(source.site) < _depth(target.site)
+    return in_sight and _depth(units, source.site) < _depth(units, target.site)
 
 
-def _depth(site: Site) -> tuple[int, int]:
-    return site.layer, STEPS[site.kind]
+def _depth(units: Units, site: Site) -> tuple[int, float]:
+    stage = units.reads(site.layer) if site.kind == "neurons" else ""
+    return site.layer, STREAM_STEPS.get(stage, STEPS[site.kind])

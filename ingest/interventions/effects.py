@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from neuroncat.catalog.bags import Neuron
-from neuroncat.catalog.bags.random_control import same_layers
+from neuroncat.catalog.bags.random_control import Pool, same_layers
 from neuroncat.catalog.traces import NodeKind
 from neuroncat.ingest.interventions.activations import Activations, fill_rows, sites
 from neuroncat.ingest.interventions.edits import Treatment, intervene, swap_parts, treated_copies
@@ -131,7 +131,7 @@ class Effects:
         drawn: dict[Part, Part] = {}
         for site in dict.fromkeys(part.site for part in parts):
             taken = {Neuron(part.back, site.layer, part.number): part for part in parts if part.site == site}
-            others = same_layers(list(taken), taken, self.count(site), random)
+            others = same_layers(list(taken), taken, self._pool(site), random)
             drawn |= {
                 part: part._replace(number=other.neuron)
                 for part, other in zip(taken.values(), others, strict=True)
@@ -197,6 +197,14 @@ class Effects:
     def pick(self, values: Activations, part: Part) -> Tensor:
         """[prompts, the part's columns]"""
         return self._columns(values, part)[self.span - 1 - part.back :: self.span]
+
+    def _pool(self, site: Site) -> Pool:
+        """Among features, only those that removing would change."""
+        network = self.runner.network
+        if site.kind != "neurons" or network.units is network.neurons:
+            return self.count(site)
+        moved = (self.swings(site) != 0).any(0).any(-1).cpu().numpy()  # [back, features]
+        return np.broadcast_to(moved[:, None], (self.span, network.layers, self.count(site)))
 
     def _columns(self, values: Activations, part: Part) -> Tensor:
         return values[part.site].unflatten(1, (self.count(part.site), -1))[:, part.number].float()

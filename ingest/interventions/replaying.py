@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from neuroncat.catalog import usage
+from neuroncat.catalog import dictionaries, usage
 from neuroncat.catalog.bags import Bag, Neuron, saved_bag
 from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed, option
 from neuroncat.catalog.heuristics import Heuristic
@@ -49,6 +49,7 @@ def replay(
     *,
     place: int | None = None,
     labels: int | Sequence[int] | None = None,
+    layers: Sequence[int] | None = None,
     sample: int = SAMPLE,
     seed: int = 0,
     run: RunName = None,
@@ -60,6 +61,7 @@ def replay(
     """Replay a run's labels, or only a bag's, on held-out prompts; store each arm's accuracy, and give it.
 
     `labels` are the sizes of the curve. Rows with no place are of whole answers, and come when no place is left out.
+    With `layers`, the other layers stay intact.
     """
     check_can_store(catalog.path)
     check_seed(seed)
@@ -71,6 +73,12 @@ def replay(
     run = catalog.run(bag.run if bag is not None and run is None else run)
     usage.check_contributions(run)
     places = _places(catalog, run, bag, place)
+    every = dictionaries.unit_layers(catalog, run)
+    layers = every if layers is None else sorted(set(np.ravel(layers).tolist()))
+    if not layers or not set(layers) <= set(every):
+        raise NeuroncatError(
+            f"{option('layers')} must be among those of run {run.run}: {', '.join(map(str, every))}"
+        )
     subject = Subject.of(catalog, run, subject, model, device)
 
     problems, held_out = catalog.problems(run, places[0])
@@ -85,12 +93,14 @@ def replay(
     in_full = place is None and places == list(usage.open_places(catalog, run)) and run.places > 1
     elsewhere = _right_elsewhere(catalog, run, prompts, places)
     for at in (at for at in places if at < prompts.places):
-        right, persuaded = _replay_place(subject, bag, prompts, at, arms, progress)
+        right, persuaded = _replay_place(subject, bag, prompts, at, layers, arms, progress)
         whole[:, prompts.having(at)] &= right
         rows += _rows(at, [*arms, ("other_prompt", None)], [*right, persuaded])
     if in_full:
         rows += _rows(None, arms, list(whole & elsewhere))
 
+    if layers != every:
+        rows = [row | {"layers": layers} for row in rows]
     what = [
         run.identity,
         None if bag is None else list(bag.neurons.items()),
@@ -98,6 +108,7 @@ def replay(
         sizes,
         sample,
         seed,
+        *([layers] if layers != every else []),
     ]
     experiment = identity_of({"replay": what})[:12]
     experiment = save_result(catalog, experiment, {"replay_results": numbered(rows)}, run, bag, created=now())
@@ -129,13 +140,19 @@ def _right_elsewhere(catalog: Catalog, run: Run, prompts: Prompts, places: list[
 
 
 def _replay_place(
-    subject: Subject, bag: Bag | None, every: Prompts, place: int, arms: list[Arm], progress: Progress
+    subject: Subject,
+    bag: Bag | None,
+    every: Prompts,
+    place: int,
+    layers: list[int],
+    arms: list[Arm],
+    progress: Progress,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Who is right in each arm [arms, prompts with the place], and who follows another prompt [those with a partner]."""
     catalog, run, having = subject.catalog, subject.run, every.take(every.having(place))
     with catalog.session():
-        labels, rules = _ranked_labels(catalog, run, place, bag)
-        means = catalog.neuron_values(run, "fitting_mean", place).ravel()
+        labels, rules = _ranked_labels(catalog, run, place, layers, bag)
+        means = catalog.neuron_values(run, "fitting_mean", place)[layers].ravel()
         problems, held_out = catalog.problems(run, place)
     fitting, prompts = problems.take(~held_out), having.cut_after(place)
     centred = np.array(
@@ -156,7 +173,8 @@ def _replay_place(
         values[:, neurons] += swings
         by_layer = torch.as_tensor(values).split(run.neurons_per_layer, dim=1)
         return swap(
-            {Site("neurons", layer): part for layer, part in enumerate(by_layer)}, prompts.at_place(0)
+            {Site("neurons", layer): part for layer, part in zip(layers, by_layer, strict=True)},
+            prompts.at_place(0),
         )
 
     def treatments() -> Iterator[Treatment]:
@@ -172,14 +190,16 @@ def _replay_place(
 
 
 def _ranked_labels(
-    catalog: Catalog, run: Run, place: int, bag: Bag | None
+    catalog: Catalog, run: Run, place: int, layers: list[int], bag: Bag | None
 ) -> tuple[LabelList, list[Heuristic]]:
     """The largest contribution first. A bag has the labels that brought its neurons in."""
     found = catalog.arrays(
         "SELECT layer, neuron, heuristic, coefficient FROM stored_labels WHERE run = $run AND place = $place"
-        " AND (NOT is_echo OR $bag) ORDER BY contribution DESC NULLS LAST, layer, neuron, turn",
+        " AND list_contains($layers, layer) AND (NOT is_echo OR $bag)"
+        " ORDER BY contribution DESC NULLS LAST, layer, neuron, turn",
         run=run.run,
         place=place,
+        layers=layers,
         bag=bag is not None,
     )
     if bag is not None:
@@ -189,7 +209,7 @@ def _ranked_labels(
     rules = catalog.heuristics(run, list(set(found["heuristic"])))
     index = {text: at for at, text in enumerate(rules)}
     rule = np.array([index[text] for text in found["heuristic"]], dtype=np.int64)
-    neuron = found["layer"] * run.neurons_per_layer + found["neuron"]
+    neuron = np.searchsorted(layers, found["layer"]) * run.neurons_per_layer + found["neuron"]
     return LabelList(neuron, rule, found["coefficient"]), list(rules.values())
 
 

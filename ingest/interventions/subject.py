@@ -14,6 +14,7 @@ from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.tasks.task import Problems
 from neuroncat.catalog.tasks.templates import Template
+from neuroncat.ingest.dictionaries.lookup import dictionary_of, holds_dictionary
 from neuroncat.ingest.interventions.edits import answers_under
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.devices import refusing_when_full
@@ -26,7 +27,8 @@ from neuroncat.ingest.prompts.tokens import Origin, Prompts, tokenize
 class Subject:
     """Loads the run's model on first use, and refuses one with other weights.
 
-    Pass it as `subject=` to several calls to load once, or to supply a model that is in memory or has moved.
+    Pass it as `subject=` to several calls to load once, or to supply a model or dictionary that is in memory
+    or has moved. A dictionary's new folder may also be given as `model`.
     """
 
     catalog: Catalog
@@ -34,10 +36,15 @@ class Subject:
     model: Any = None
     tokenizer: Any = None
     device: str | None = None
+    dictionary: Any = None
 
     def __post_init__(self) -> None:
         self.run = self.catalog.run(self.run)
         self.catalog.check_whole(self.run)
+        if self.dictionary is not None and not self.run.dictionary:
+            raise NeuroncatError(f"run {self.run.run} is of neurons, so it takes no {option('dictionary')}")
+        if self.run.dictionary and holds_dictionary(self.model):
+            self.model, self.dictionary = None, self.model
 
     @classmethod
     def of(
@@ -54,7 +61,10 @@ class Subject:
 
     @cached_property
     def _runner(self) -> Runner:
-        runner = Runner(model_of(self.run, self.model, self.tokenizer, self.device).load())
+        source = model_of(self.run, self.model, self.tokenizer, self.device)
+        if self.run.dictionary:
+            source.dictionary = dictionary_of(self.run, self.dictionary, self.model, source.device)
+        runner = Runner(source.load())
         runner.packed = self.run.packed  # checked at ingest, on these weights and prompts
         if self.run.untrained:
             self._check_redrawn(runner)

@@ -27,6 +27,8 @@ class Layer:
     out: nn.Module | None  # the attention's output projection; its inputs are the heads
     mlp_norm: nn.Module | None  # a norm between the MLP and the residual stream (OLMo 2, Gemma 2)
     attention_norm: nn.Module | None
+    mlp: nn.Module | None  # None where its projections sit in the block itself (OPT)
+    mlp_input_norm: nn.Module | None  # None where it shares the attention's, or has none
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,8 @@ def dissect(model: Any) -> Anatomy:
             norms["ln1_post"] = norms["ln1_post"] or norms["ln2"]
         heads = _find(block, out)
         attending = _find(block, attention) if heads else None
-        layers.append(Layer(block, projection, attending, heads, norms["ln2_post"], norms["ln1_post"]))
+        mlp = _find(block, (down or "").rpartition(".")[0]), norms["ln2"] if norms["ln1"] else None
+        layers.append(Layer(block, projection, attending, heads, norms["ln2_post"], norms["ln1_post"], *mlp))
     config = model.config.get_text_config()
     return Anatomy(
         layers=layers,
@@ -109,6 +112,16 @@ def on_input(module: nn.Module, hook: Hook) -> RemovableHandle:
 def on_output(module: nn.Module, hook: Hook) -> RemovableHandle:
     point = _find(module, "hook_out") or module
     return point.register_forward_hook(lambda _, __, output: _on_first(hook, output))
+
+
+def by_slot(hook: Hook) -> Hook:
+    """The hook sees [slots, width], whatever the tensor's leading axes."""
+
+    def flattened(tensor: Tensor) -> Tensor | None:
+        new = hook(tensor.flatten(0, -2))
+        return None if new is None else new.view(tensor.shape)
+
+    return flattened
 
 
 def alibi_once(attention: nn.Module) -> RemovableHandle:

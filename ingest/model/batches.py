@@ -1,6 +1,7 @@
 """Running many sequences through a network in packed batches. The sweep and all interventions use this."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from neuroncat.ingest.model import devices, offloading
 from neuroncat.ingest.model.network import Hook, Network, Output, Site
 from neuroncat.ingest.model.packing import Packing, Sequences, pack, plain
 from neuroncat.ingest.model.readout import Readout
+from neuroncat.ingest.model.units import Units
 from neuroncat.ingest.progress import Advance
 
 ROW_WIDTH = 192  # wider rows repeat fewer tokens, but attention grows with the width
@@ -85,6 +87,20 @@ class Runner:
     @cached_property
     def readout(self) -> Readout:
         return Readout(self.network)
+
+    @contextmanager
+    def using(self, units: Units) -> Iterator[None]:
+        """Inside the block, these are the network's units."""
+        network, before = self.network, (self.network.units, self.batch_tokens)
+        if units is network.units:
+            yield
+            return
+        network.units = units
+        self.batch_tokens = devices.batch_tokens(network)
+        try:
+            yield
+        finally:
+            network.units, self.batch_tokens = before
 
     def map(
         self,
@@ -158,7 +174,8 @@ class Runner:
 
     def _last_neurons(self, batch: Batch, local: np.ndarray, sequences: Sequences) -> Tensor:
         sites = [Site("neurons", layer) for layer in range(self.network.layers)]
-        _, recorded = batch.run(batch.slots(local, sequences.lengths[batch.members[local]] - 1), sites)
+        with self.using(self.network.neurons):  # rounding alone can switch a feature on
+            _, recorded = batch.run(batch.slots(local, sequences.lengths[batch.members[local]] - 1), sites)
         return torch.cat(list(recorded.values()), dim=-1).float()
 
     def check_context(self, sequences: Sequences) -> None:

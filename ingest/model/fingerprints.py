@@ -31,10 +31,10 @@ def of_model(model: Any, tokenizer: Any) -> str:
         rest.update(repr(_description(module)).encode())
         with align_module_device(module):
             for weight in module.parameters(recurse=False):
-                weights.update(_sums(weight))
+                weights.update(sums(weight))
             for buffer in module.buffers(recurse=False):
                 # Rounded, because a rotary table's last bits depend on the machine that computed it.
-                rest.update(_sums(buffer.bfloat16() if buffer.is_floating_point() else buffer))
+                rest.update(sums(buffer.bfloat16() if buffer.is_floating_point() else buffer))
     return f"{with_tokenizer(weights.hexdigest(), tokenizer)}~{rest.hexdigest()}"
 
 
@@ -44,7 +44,7 @@ def with_tokenizer(fingerprint: str, tokenizer: Any) -> str:
     return xxhash.xxh3_128_hexdigest(repr([fingerprint, tokenizer.bos_token_id, sample]).encode())
 
 
-def _sums(tensor: Tensor) -> bytes:
+def sums(tensor: Tensor) -> bytes:
     """The row and column sums of a tensor's bits, which leaves the tensor on its device."""
     integer = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
     bits = torch.atleast_2d(tensor.detach().view(integer)).flatten(1)
@@ -75,7 +75,7 @@ def _hooked_output(model: Any, tokenizer: Any) -> bytes:
     def output() -> bytes:
         with network.borrowed():
             found = network.forward({"input_ids": rows, "use_cache": False}, last, {})
-        return _sums(found.logits)
+        return sums(found.logits)
 
     hooked = output()
     with _emptied(tables):

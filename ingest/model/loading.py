@@ -14,6 +14,8 @@ import transformers
 
 from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.store.runs import Run
+from neuroncat.ingest.dictionaries.features import Features
+from neuroncat.ingest.dictionaries.lookup import Dictionary
 from neuroncat.ingest.model import adapters, devices, fingerprints
 from neuroncat.ingest.model.architecture import auto_class, dissect
 from neuroncat.ingest.model.modes import plain_torch
@@ -45,6 +47,7 @@ class Source:
     max_memory: dict[int | str, str] | None = None
     reserved: int = 0  # bytes that a spread model must leave free on `device`, where the sums live
     twin_seed: int | None = None  # if the weights are to be drawn at random, and not read
+    dictionary: Dictionary | None = None  # whose features are the units
     model: Any = field(default=None, repr=False)
 
     @property
@@ -64,7 +67,10 @@ class Source:
             with plain_torch(self.device):
                 placement = devices.placement(self.device, self.spread, self.max_memory, self.reserved)
                 self.model = (self._read_weights if self.twin_seed is None else self._draw_weights)(placement)
-        return Network(self.model, self.tokenizer)
+        network = Network(self.model, self.tokenizer)
+        if self.dictionary:
+            network.units = Features.of(network, self.dictionary.coders)
+        return network
 
     def twin(self, seed: int) -> "Source":
         """The same architecture and tokenizer, as they might have been before training."""

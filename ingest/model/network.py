@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +16,15 @@ from torch import Tensor, nn
 from neuroncat.catalog.errors import NeuroncatError, first_line
 from neuroncat.ingest.model import attention, modes
 from neuroncat.ingest.model.architecture import Hook as Hook
-from neuroncat.ingest.model.architecture import alibi_once, dissect, on_input, on_output
+from neuroncat.ingest.model.architecture import alibi_once, by_slot, dissect, on_input, on_output
 from neuroncat.ingest.model.unembedding import Float32Products
+from neuroncat.ingest.model.units import Units
 
 Inner = Literal["queries", "keys", "values", "scores"]
-Kind = Literal["residual", "heads", "pattern", "attention", "neurons", "mlp", "final"] | Inner
+OfUnits = Literal["neurons", "target", "error", "scale"]
+Kind = Literal["residual", "heads", "pattern", "attention", "mlp", "final"] | Inner | OfUnits
+# Hooks on one tensor run in this order: units read a block's input after its edit, and an MLP's output before.
+FIRST = ("residual", *get_args(OfUnits))
 
 
 class UnservedError(NeuroncatError):
@@ -30,6 +34,7 @@ class UnservedError(NeuroncatError):
 class Site(NamedTuple):
     """residual: a block's input. heads, attention: the input and output of the attention's projection.
     neurons, mlp: the same for the down projection. final: the last block's output.
+    With a dictionary, `neurons` are its features instead, and target, error and scale are its own.
     queries, keys, values, scores: inside attention, head by head; they need `Network.opened`."""
 
     kind: Kind
@@ -58,20 +63,29 @@ class Network:
         self._config = model.config.get_text_config()
         self._embedded = embedding.weight.shape[0]
         self._span = 0  # how many positions the scores cover, while attention is opened
+        self.units = Units(self.anatomy, dict.fromkeys(range(self.layers), 0))  # widths come next
         with self.borrowed():
             output, self.widths = self._measure()
             self._check_causal(output)
         self.vocabulary, self.d_model = output.logits.shape[-1], output.unembedded.shape[-1]
-        self.width = self.widths[Site("neurons", 0)]
-        if any(self.widths[Site("neurons", layer)] != self.width for layer in range(self.layers)):
+        counts = {layer: self.widths[Site("neurons", layer)] for layer in range(self.layers)}
+        if len(set(counts.values())) > 1:
             raise NeuroncatError(f"the MLPs of {self._kind} differ in width, which a run cannot hold")
+        self.units = self.neurons = Units(self.anatomy, counts)
+
+    @property
+    def width(self) -> int:
+        """Of `Site("neurons", layer)`."""
+        return self.units.width
 
     def sites(self) -> list[Site]:
         """Every site but those inside attention."""
-        every: tuple[Kind, ...] = ("residual", "neurons", "mlp")
+        every: tuple[Kind, ...] = ("residual", "mlp")
         attending: tuple[Kind, ...] = ("heads", "attention")
         return [
             *(Site(kind, layer) for kind in every for layer in range(self.layers)),
+            *(Site("neurons", layer) for layer in self.units.layers),
+            *(Site("scale", layer) for layer in self.units.rescaled),
             *(Site(kind, layer) for kind in attending for layer in self.attention_layers),
             Site("final"),
         ]
@@ -99,7 +113,7 @@ class Network:
 
         with ExitStack() as stack:
             inner: dict[tuple[nn.Module | None, str], Hook] = {}
-            for site, hook in hooks.items():
+            for site, hook in sorted(hooks.items(), key=lambda item: _turn(item[0])):
                 if self._span and site.kind in attention.KINDS:
                     inner[self.anatomy.layers[site.layer].attention, site.kind] = hook
                 else:
@@ -222,6 +236,8 @@ class Network:
             )
 
     def _attach(self, site: Site, hook: Hook) -> Any:
+        if site.kind in get_args(OfUnits):
+            return self.units.attach(site.kind, site.layer, hook)
         layer = self.anatomy.layers[site.layer]
         modules: dict[Kind, nn.Module | None] = {
             "residual": layer.block,
@@ -229,17 +245,15 @@ class Network:
             "heads": layer.out,
             "attention": layer.out,
             "pattern": layer.attention,
-            "neurons": layer.down,
             "mlp": layer.down,
         }
         module = modules[site.kind]
         if module is None:
             raise NeuroncatError(f"layer {site.layer} has no attention heads")
-
-        def flattened(tensor: Tensor) -> Tensor | None:
-            new = hook(tensor.flatten(0, -2))
-            return None if new is None else new.view(tensor.shape)
-
         if site.kind == "pattern":
             return module.register_forward_hook(lambda _, __, output: hook(output[1]))
-        return (on_input if site.kind in ("residual", "heads", "neurons") else on_output)(module, flattened)
+        return (on_input if site.kind in ("residual", "heads") else on_output)(module, by_slot(hook))
+
+
+def _turn(site: Site) -> int:
+    return FIRST.index(site.kind) if site.kind in FIRST else len(FIRST)

@@ -80,11 +80,14 @@ class Readout:
         # Where blocks normalise the stream itself (OPT-350m), no part has a direct path: all is NaN.
         if not isfinite(self.multiplier + sum(self.shares.values())):
             self.shares, self.multiplier = dict.fromkeys(self.shares, nan), nan
-        self.linear = isfinite(self.multiplier) and not self.norms
+
+    @property
+    def linear(self) -> bool:
+        return isfinite(self.multiplier) and not self.norms and not self.network.units.rescaled
 
     def sites(self) -> list[Site]:
         """What `scale` needs to have recorded."""
-        return [Site("final"), *self.norms]
+        return [Site("final"), *self.norms, *(Site("scale", layer) for layer in self.network.units.rescaled)]
 
     def scale(self, recorded: Mapping[Site, Tensor]) -> Tensor:
         """[reads]: what the final norm divides by."""
@@ -92,9 +95,12 @@ class Readout:
         return self.final.scale(stream) if self.final else torch.ones(len(stream), device=stream.device)
 
     def own_scale(self, recorded: Mapping[Site, Tensor], kind: Writer, layer: int) -> Tensor | float:
-        """[reads]: what this layer's own norm divides by, in models that have one."""
-        site = Site(OUTPUT_OF[kind], layer)
-        return self.norms[site].scale(recorded[site]) if site in self.norms else 1.0
+        """[reads]: what this layer's own norm divides by, in models that have one, and its dictionary."""
+        output, norm, _ = self._way_out(kind, layer)
+        scale = norm.scale(recorded[output]) if norm else 1.0
+        if kind == "neurons" and layer in self.network.units.rescaled:
+            return scale / recorded[Site("scale", layer)][:, 0]
+        return scale
 
     def directions(self, tokens: Tensor) -> Tensor:
         """[tokens, d_model]: the direction in the final residual stream that each token's logit reads."""
@@ -109,26 +115,31 @@ class Readout:
 
     def weights(self, kind: Writer, layer: int, directions: Tensor) -> Tensor:
         """[directions, width]: logit per unit of each neuron, or of each dimension of the heads."""
-        output = Site(OUTPUT_OF[kind], layer)
-        if norm := self.norms.get(output):
-            directions = norm.pull(directions)
-        parts = self.network.anatomy.layers[layer]
-        projection = parts.down if kind == "neurons" else parts.out
+        network, (_, norm, share) = self.network, self._way_out(kind, layer)
+        directions = norm.pull(directions) if norm else directions
+        if kind == "neurons":
+            return self._pull(network.units.projection(layer), directions, network.width) * share
+        projection = network.anatomy.layers[layer].out
         assert projection is not None
-        return (
-            self._pull(projection, directions, self.network.widths[Site(kind, layer)]) * self.shares[output]
-        )
+        return self._pull(projection, directions, network.widths[Site(kind, layer)]) * share
 
     def vocabulary_weights(self, layer: int, neurons: Tensor) -> Tensor:
         """[neurons, vocabulary]: logit per unit of each of these neurons."""
         network = self.network
         if not self.final or not isfinite(self.multiplier):
             return torch.full((len(neurons), network.vocabulary), torch.nan, device=network.device)
-        written = self._push(network.anatomy.layers[layer].down, self._one_hot(neurons, network.width))
-        if norm := self.norms.get(Site("mlp", layer)):
-            written = norm.push(written)
-        share = self.shares[Site("mlp", layer)] * self.multiplier
-        return self._push(network.anatomy.unembed, self.final.push(written) * share)
+        written = self._push(network.units.projection(layer), self._one_hot(neurons, network.width))
+        _, norm, share = self._way_out("neurons", layer)
+        written = norm.push(written) if norm else written
+        return self._push(network.anatomy.unembed, self.final.push(written) * (share * self.multiplier))
+
+    def _way_out(self, kind: Writer, layer: int) -> tuple[Site, Norm | None, float]:
+        """The output that these write to, any norm that they pass there, and the share that reaches the final one."""
+        layer, stage = self.network.units.writes(layer) if kind == "neurons" else (layer, None)
+        output = Site(OUTPUT_OF[kind], layer)
+        if stage in ("block_input", "block_output"):
+            return output, None, 1.0
+        return output, None if stage == "mlp_joined" else self.norms.get(output), self.shares[output]
 
     def _one_hot(self, indices: Tensor, width: int) -> Tensor:
         return torch.zeros(len(indices), width, device=self.network.device).scatter_(1, indices[:, None], 1.0)

@@ -52,7 +52,8 @@ class PlaceContributions:
     def by_neuron(self) -> np.ndarray:
         """[layers * neurons], NaN where no label but an echo has a contribution."""
         counted = ~self.is_echo & ~np.isnan(contribution := self._estimates[0][0])
-        neuron, size = self.labels.neuron[counted], self.runner.network.layers * self.runner.network.width
+        units = self.runner.network.units
+        neuron, size = self.labels.neuron[counted], len(units.layers) * units.width
         return np.where(
             np.bincount(neuron, minlength=size), np.bincount(neuron, contribution[counted], size), np.nan
         )
@@ -155,16 +156,20 @@ class PlaceContributions:
         seen = read_activations(self.runner, prompts, prompts.at_place(0), sites(network, "neurons"))
         intact = torch.cat(list(seen.values()), dim=1).float().cpu().numpy()
         centred = holds[:, strata.prompts] - holds.mean(1, keepdims=True, dtype=np.float32)
-        shuffled = np.random.default_rng([self.seed, 3]).permutation(network.width)
+        drawn = np.random.default_rng([self.seed, 3]).permutation(network.width)
+        # A layer's units first, and then its filling, which writes nothing.
+        shuffled = np.stack(
+            [drawn[np.argsort(drawn >= count, kind="stable")] for count in network.units.counts.values()]
+        )
 
         def without(rule: int, control: bool) -> Treatment:
             neurons, swings = self.labels.take((leader[self.labels.rule] == rule) & ~self.is_echo).swings(
                 centred
             )
-            layer, neuron = np.divmod(neurons, network.width)
-            neuron = shuffled[neuron] if control else neuron
+            row, neuron = np.divmod(neurons, network.width)
+            neuron, layer = shuffled[row, neuron] if control else neuron, np.array(network.units.layers)[row]
             return neuron_edits(
-                prompts, np.c_[0 * layer, layer, neuron], intact[:, layer * network.width + neuron] - swings
+                prompts, np.c_[0 * layer, layer, neuron], intact[:, row * network.width + neuron] - swings
             )
 
         lead = treat(

@@ -74,6 +74,9 @@ def estimate(source: Source, job: Job, template: Template) -> Cost:
     layers, down = len(anatomy.layers), anatomy.layers[0].down
     # A quantised layer packs several weights into each element, but still states its width.
     width = getattr(down, "in_features", None) or max(part.numel() for part in down.parameters()) // hidden
+    if source.dictionary:  # a guess, since only the first of its two passes finds which features live
+        coders = source.dictionary.coders.values()
+        layers, width = len(coders), min(width, max(len(coder.directions) for coder in coders))
 
     spread = tokenize(
         source.tokenizer, template, problems.take(np.linspace(0, len(problems) - 1, 499).astype(int))
@@ -83,6 +86,7 @@ def estimate(source: Source, job: Job, template: Template) -> Cost:
         source.tokenizer, template, problems.take(slice(len(problems) // 2, len(problems) // 2 + 500))
     )
     tokens = len(problems) * pack(run_of_rows.sequences(), ROW_WIDTH).tokens.size / len(run_of_rows)
+    tokens *= 2 if source.dictionary else 1
     tokens += 40 * min(len(problems), 2 * ranking.SAMPLE)  # ranking, and trying templates
 
     weights = sum(part.numel() for part in model.parameters())

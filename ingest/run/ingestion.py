@@ -20,6 +20,7 @@ from neuroncat.ingest.progress import Progress
 from neuroncat.ingest.prompts.distinct import check_distinct
 from neuroncat.ingest.prompts.template_choice import choose_template, make_template, settle_space
 from neuroncat.ingest.prompts.tokens import tokenize
+from neuroncat.ingest.run.census import measure_features
 from neuroncat.ingest.run.cost import estimate
 from neuroncat.ingest.run.measure import measure
 from neuroncat.ingest.run.settings import Job
@@ -52,6 +53,10 @@ class Ingestion:
             job.wordings[0], job.task, self.source.tokenizer, job.chat, job.start_token
         )
         check_distinct(self.source.tokenizer, typical, job.task)
+        if dictionary := self.source.dictionary:
+            model = self.source.skeleton(), self.source.name, self.source.origin == "hub"
+            for doubt in dictionary.check_suits(*model):
+                self.progress.say(doubt)
         cost = estimate(self.source, job, typical)
         cost.check_fits(self.source, folder)
         self.source.reserved = cost.memory
@@ -77,11 +82,14 @@ class Ingestion:
             prompts = tokenize(self.source.tokenizer, template, problems)
             if not runner.check_packing(prompts.sequences()):
                 self.progress.say("This model reads packed prompts differently, so it gets plain batches.")
-            measured = measure(runner, prompts, held_out, job, self.progress)
+            measured = (measure_features if dictionary else measure)(
+                runner, prompts, held_out, job, self.progress
+            )
 
         network, source = runner.network, self.source
         identity = self.identity(job, template.text)
         others = {run.run for run in known if run.identity != identity}
+        libraries = (*LIBRARIES, "sae-lens", "eai-sparsify") if dictionary else LIBRARIES
         redone = next((run.run for run in known if run.identity == identity), None)
         run = Run(
             **self.settings(job),
@@ -95,6 +103,7 @@ class Ingestion:
             adapter=source.adapter.name if source.adapter else None,
             tokenizer=source.tokenizer_name,
             untrained=self.untrained,
+            dictionary=dictionary.name if dictionary else None,
             device=str(network.device),
             template_name=template.name,
             template_chosen=given is None,
@@ -109,7 +118,7 @@ class Ingestion:
             packed=runner.packed,
             checks_stop=prompts.checks_stop,
             linear_writes=runner.readout.linear,
-            versions=json.dumps({library: _version(library) for library in LIBRARIES}),
+            versions=json.dumps({library: _version(library) for library in libraries}),
             created=now(),
         )
         return run, measured.tables
@@ -136,7 +145,9 @@ class Ingestion:
         return make_template(job.template, job.task, self.source.tokenizer, job.chat, job.start_token)
 
     def settings(self, job: Job) -> dict[str, Any]:
-        return job.settings() | {"weights": self.source.weights, "dtype": self.source.dtype}
+        source = self.source
+        units = {"dictionary_weights": source.dictionary.fingerprint} if source.dictionary else {}
+        return job.settings() | {"weights": source.weights, "dtype": source.dtype} | units
 
     def identity(self, job: Job, template: str) -> str:
         asked = {"task": job.task.identity, "template": template, "families": job.families}
@@ -175,6 +186,7 @@ class Ingestion:
             Path(source.name).name,
             source.adapter and Path(source.adapter.name).name,
             job.revision,
+            source.dictionary and source.dictionary.short_name,
             "untrained" if self.untrained else None,
             job.task.name if re.fullmatch(r"[\w.-]+", job.task.name) else "task",
         ]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
@@ -101,17 +102,10 @@ class PlaceLabeller:
         extra[1, top] = direct_scores(self.book, groups, finer, weights)
 
         every = self._addresses(torch.arange(self.top.numel(), device=top.device))
-        yield (
-            "stored_neurons",
-            table(
-                **every,
-                **by_neuron,
-                **statistics,
-                explained=labels.explained,
-                is_top=self.top,
-                has_grid=self.top,
-            ),
+        rows = table(
+            **every, **by_neuron, **statistics, explained=labels.explained, is_top=self.top, has_grid=self.top
         )
+        yield "stored_neurons", rows.filter(pc.field("fires") > 0) if "fires" in by_neuron else rows
         neuron, columns = label_columns(labels, statistics["fitting_mean"], *extra)
         yield (
             "stored_labels",

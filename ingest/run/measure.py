@@ -34,17 +34,28 @@ class Measured:
     false_label_rate: float | None
 
 
-def measure(runner: Runner, prompts: Prompts, held_out: np.ndarray, job: Job, progress: Progress) -> Measured:
-    network, places = runner.network, range(prompts.places)
+def measure(
+    runner: Runner,
+    prompts: Prompts,
+    held_out: np.ndarray,
+    job: Job,
+    progress: Progress,
+    fires: Tensor | None = None,
+) -> Measured:
+    """For features, `fires` [places, layers, units] says on how many prompts. Where that is none, they get no rows."""
+    network, places, layers = runner.network, range(prompts.places), len(runner.network.units.layers)
     attribution = attribute(runner, prompts, held_out, job.seed, progress)
-    rank = attribution.effect[0].argsort(dim=-1, descending=True, stable=True).argsort(dim=-1) + 1
-    top = _top_neurons(rank, job)
+    effect = attribution.effect[0]
+    if fires is not None:  # those that no sampled prompt set off come next, the commonest first
+        effect = effect.where(effect > 0, -1 / (1 + fires))
+    rank = effect.argsort(dim=-1, descending=True, stable=True).argsort(dim=-1) + 1
+    top = _top_neurons(rank, job) if fires is None else (rank <= job.top) & (fires > 0)
     book = Rulebook(prompts.problems)
     return_freed_memory()
     swept = sweep(
         runner,
         prompts,
-        place_records(runner, book, prompts, held_out, attribution.centre, top, job.seed),
+        place_records(runner, book, prompts, held_out, attribution.centre, top, job.seed, fires),
         progress,
     )
 
@@ -53,7 +64,7 @@ def measure(runner: Runner, prompts: Prompts, held_out: np.ndarray, job: Job, pr
     parts: dict[str, list[pa.Table]] = defaultdict(list)
     rankings: dict[str, list[pa.Table]] = defaultdict(list)  # these name their heuristics in text already
     summaries = []
-    with progress.step("Fitting labels", 3 * network.layers * len(places)) as advance:
+    with progress.step("Fitting labels", 3 * layers * len(places)) as advance:
         for place in places:
             return_freed_memory()
             record = swept.records.pop(place)
@@ -63,6 +74,8 @@ def measure(runner: Runner, prompts: Prompts, held_out: np.ndarray, job: Job, pr
                 "held_out_effect": attribution.effect[1, place],
                 "rank": rank[place].int(),
             }
+            if fires is not None:
+                by_neuron["fires"] = fires[place]
             labeller = PlaceLabeller(book, prompts, held_out, place, record, top[place], job.seed)
             labels, is_echo, rules = labeller.fit(advance)
             by_label = {}
@@ -73,14 +86,14 @@ def measure(runner: Runner, prompts: Prompts, held_out: np.ndarray, job: Job, pr
                 by_label, by_neuron["contribution"] = carried.by_label(), carried.by_neuron()
                 for name, rows in carried.tables().items():
                     rankings[name].append(rows)
-            advance(network.layers)
+            advance(layers)
             for name, rows in labeller.tables(by_neuron, by_label, outputs):
                 parts[name].append(rows)
             for name, rows in tables.gradient_tables(
                 attribution.gradients[0], prompts, top[place], place
             ).items():
                 parts[name].append(rows)
-            advance(network.layers)
+            advance(layers)
             encoded = Encoded.of(labeller.grids)
             parts["grids"].append(tables.grid_table(encoded, top[place], prompts, place))
             parts["similar_neurons"].append(tables.similar_table(encoded, top[place], place, job.seed))
@@ -121,6 +134,7 @@ def place_records(
     centre: Tensor,
     top: Tensor,
     seed: int,
+    fires: Tensor | None = None,
 ) -> dict[int, PlaceRecord]:
     """Empty records that keep the grids of the top neurons [places, layers, neurons] and of the control's."""
     network = runner.network
@@ -128,6 +142,7 @@ def place_records(
         top[0].numel(), generator=torch.Generator().manual_seed(seed)
     ) < control.drawn_neurons(len(prompts))
     kept = top | drawn.view(top[0].shape).to(network.device)
+    kept = kept if fires is None else kept & (fires > 0)
     return {
         place: PlaceRecord(
             prompts,
@@ -144,7 +159,7 @@ def place_records(
 def _top_neurons(rank: Tensor, job: Job) -> Tensor:
     """[places, layers, neurons]: the largest effects, or the neurons that the run to be like has grids for."""
     top = rank <= job.top
-    if job.like and job.like.run.shape == rank.shape[1:]:
+    if job.like and not job.like.run.dictionary and job.like.run.shape == rank.shape[1:]:
         place, layer, neuron = torch.as_tensor(
             job.like.grid_neurons[:, job.like.grid_neurons[0] < len(top)]
         ).long()

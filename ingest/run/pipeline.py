@@ -14,6 +14,7 @@ from neuroncat.catalog.tasks.axes import Values
 from neuroncat.catalog.tasks.expressions import Expression
 from neuroncat.catalog.tasks.task import Task
 from neuroncat.catalog.writer import Tables, belongings, replaced_by, write_run
+from neuroncat.ingest.dictionaries.lookup import Dictionary, find_dictionary
 from neuroncat.ingest.model.loading import Source, find_model
 from neuroncat.ingest.progress import CONSOLE, Progress
 from neuroncat.ingest.run.ingestion import Ingestion
@@ -33,6 +34,7 @@ def ingest(
     revision: str | Sequence[str] | None = None,
     tokenizer: Any = None,
     adapter: str | Path | None = None,
+    dictionary: Any = None,
     chat: bool = False,
     start_token: bool = True,
     untrained: bool = False,
@@ -55,6 +57,8 @@ def ingest(
     architecture with random weights, drawn from `seed`.
     `task` is a built-in's name, a TOML file, or what `make_task` gave; `result` is a task's SQL by itself.
     `sample` draws about so many prompts from a large range of `operands`.
+    With a `dictionary`, the units are its features: it is a name or a folder, an sae-lens object or a list of them,
+    or a mapping from hook names to objects that encode.
     `ray` is the address of a Ray cluster to spread the runs over.
     """
     catalog = Catalog(db)
@@ -66,10 +70,17 @@ def ingest(
             f"a twin's neurons are its own, so {option('untrained')} takes no {option('like')}:"
             " give the same operands and seed instead"
         )
+    if untrained and dictionary is not None:
+        raise NeuroncatError(f"a dictionary is of the trained weights, so it takes no {option('untrained')}")
     known = stored_runs(catalog)  # a file that is not a catalog fails here, before the model loads
+
+    found: dict[Any, Dictionary] = {}  # by device: one copy serves every revision
 
     def find(revision: str | None) -> Source:
         source = find_model(model, tokenizer, revision, adapter, device, dtype, max_memory)
+        if dictionary is not None:
+            found[source.device] = found.get(source.device) or find_dictionary(dictionary, source.device)
+            source.dictionary = found[source.device]
         return source.twin(seed) if untrained else source
 
     if ray is not None:

@@ -160,15 +160,15 @@ class Relabelling:
         )
         known = self.catalog.heuristics(self.run) | {each.sql: each for each in used}
         held_out = self.catalog.problems(self.run)[1]
+        layers = runner.network.units.layers
+        flat = np.searchsorted(layers, own["layer"]) * self.run.neurons_per_layer + own["neuron"]
         carried = PlaceContributions(
             runner,
             self.prompts,
             held_out,
             self.place,
             attribute(runner, self.prompts, held_out, self.run.seed, progress).gradients,
-            LabelList(
-                np.ravel_multi_index((own["layer"], own["neuron"]), self.run.shape), rule, own["coefficient"]
-            ),
+            LabelList(flat, rule, own["coefficient"]),
             own["is_echo"],
             [known[text] for text in texts],
             self.run.seed,
@@ -177,14 +177,14 @@ class Relabelling:
             (weighed := table(**carried.by_label())).column_names, weighed.columns, strict=True
         ):
             labels = labels.append_column(name, column)
-        layer, neuron = np.indices(self.run.shape)
+        layer, neuron = np.indices(self.run.shape)[:, layers]
         explained = np.full(self.run.shape, np.nan)
         explained[self.marked] = self.taking.labels.explained.numpy()
         figures = table(
             layer=layer,
             neuron=neuron,
-            refitted=self.marked,
-            explained=explained,
+            refitted=self.marked[layers],
+            explained=explained[layers],
             contribution=carried.by_neuron(),
         )
         return found | carried.tables() | {"stored_labels": labels, "neuron_figures": figures}

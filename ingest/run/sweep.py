@@ -72,7 +72,7 @@ def sweep(
     runner: Runner, prompts: Prompts, records: dict[int, PlaceRecord], progress: Progress = QUIET
 ) -> Sweep:
     network, readout = runner.network, runner.readout
-    sites = [Site("neurons", layer) for layer in range(network.layers)]
+    sites = [Site("neurons", layer) for layer in network.units.layers]
     answers = Answers(prompts)
     norm_scale = np.full(answers.predicted.shape, np.nan, dtype=np.float32)
 

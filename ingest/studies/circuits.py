@@ -48,8 +48,10 @@ def neuron_circuit(context: Context) -> Findings:
     prompts = context.held_out_prompts(context.options.sample)
     rank, usual = neuron_column(context, "rank"), neuron_column(context, "fitting_mean")
     later = np.arange(context.network.layers)[:, None] >= first_layer(context)
-    shuffled = context.random.permuted(rank, axis=-1)
-    sizes = [size for size in NEURON_SIZES if size < context.network.width]
+    # A feature that never fires has rank 0, and stays out of both the circuit and its control.
+    drawn = context.random.permuted(rank.argsort().argsort(), axis=-1)
+    shuffled = (np.where(rank > 0, drawn, np.inf).argsort().argsort() + 1) * (rank > 0)
+    sizes = [size for size in NEURON_SIZES if size < rank.max()]
     dropped = [rank > 0, *(order > size for size in sizes for order in (rank, shuffled))]
     treatments = (knockout(prompts, np.argwhere(mask & later), usual) for mask in dropped)
     answers = context.treat(prompts, treatments, len(dropped))

@@ -15,7 +15,7 @@ import torch
 
 from neuroncat.catalog import misfires, usage
 from neuroncat.catalog.bags import Neuron
-from neuroncat.catalog.bags.random_control import same_layers
+from neuroncat.catalog.bags.random_control import control_pool, same_layers
 from neuroncat.catalog.heuristics.labels import Label
 from neuroncat.catalog.misfires import Suspect
 from neuroncat.catalog.store.rows import Row
@@ -143,7 +143,9 @@ class Diagnosis:
         arms, treatments = [], []
         for name, team in teams.items():
             neurons = [suspect.neuron for suspect in team]
-            drawn = same_layers(neurons, set(neurons), self.run.neurons_per_layer, self.context.random)
+            drawn = same_layers(
+                neurons, set(neurons), control_pool(self.catalog, self.run), self.context.random
+            )
             for action, silence in (("set to their labels", False), ("silenced", True)):
                 arms.append({"condition": f"{name}, {action}", "size": len(team), "place": self.place})
                 treatments += [self._setting(prompts, some, silence) for some in (neurons, drawn)]

@@ -42,8 +42,12 @@ class Labelled:
 
 def first_layer(context: Context) -> int:
     """Early MLPs turn tokens into numbers. The heuristics that give the answer come later."""
-    first = context.network.layers // 2 if context.options.from_layer is None else context.options.from_layer
-    context.note(f"Neurons are those of layers {first}-{context.network.layers - 1}.")
+    run, layers = context.subject.run, context.network.units.layers
+    if (first := context.options.from_layer) is None:
+        first = min(run.layers // 2, layers[-1])
+    if first > layers[-1]:
+        raise UnservedError(f"run {run.run} has no {run.unit}s after layer {layers[-1]}")
+    context.note(f"{run.unit.title()}s are those of layers {max(first, layers[0])}-{layers[-1]}.")
     return first
 
 

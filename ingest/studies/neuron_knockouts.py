@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neuroncat.catalog.bags import Neuron
-from neuroncat.catalog.bags.random_control import same_layers
+from neuroncat.catalog.bags.random_control import control_pool, same_layers
 from neuroncat.ingest.interventions.edits import Treatment, knockout
 from neuroncat.ingest.model.network import UnservedError
 from neuroncat.ingest.prompts.tokens import Prompts
@@ -34,13 +34,13 @@ def by_heuristic(context: Context) -> Findings:
     sides = [side for trial in trials for side in trial.sides]
     prompts = every.take(np.concatenate(sides))
     spans = np.split(np.arange(len(prompts)), np.cumsum([len(side) for side in sides])[:-1])
-    means = _means(context)
+    means, pool = _means(context), control_pool(context.subject.catalog, context.subject.run)
     treated: Treatment = []
     control: Treatment = []
     for turn, trial in enumerate(trials):
         which = np.concatenate(spans[2 * turn : 2 * turn + 2])
         neurons = sorted(Neuron(*neuron) for neuron in trial.neurons.tolist())
-        others = same_layers(neurons, set(neurons), context.network.width, context.random)
+        others = same_layers(neurons, set(neurons), pool, context.random)
         treated += knockout(prompts, trial.neurons, means, which)
         control += knockout(prompts, np.array(others), means, which)
     correct = context.treat(prompts, [treated, control], 2).correct(context.tokenizer)

@@ -34,6 +34,11 @@ class Split:
 
 
 def sources(context: Context) -> Findings:
+    with context.runner.using(context.network.neurons):  # the MLPs' share is that of their own neurons
+        return _sources(context)
+
+
+def _sources(context: Context) -> Findings:
     check_direct_path(context.runner.readout)
     fitting, prompts = (half.prompts.without_stop() for half in context.halves)
     if not prompts.groups:

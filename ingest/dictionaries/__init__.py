@@ -1,0 +1,1 @@
+"""Sparse autoencoders and transcoders: finding them, and making their features a network's units."""
