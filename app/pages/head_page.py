@@ -4,7 +4,7 @@ import numpy as np
 import streamlit as st
 
 from neuroncat.app import figures
-from neuroncat.app.pages import cards, parts
+from neuroncat.app.pages import edge_parts, parts
 from neuroncat.app.pages.parts import number, percent, term
 from neuroncat.app.pages.view import View
 from neuroncat.catalog import survey
@@ -23,6 +23,7 @@ def show(view: View) -> None:
     if not leading:
         parts.notice("This run has no attention heads.")
         return
+    edge_parts.of_chosen_head(view)
     attention = {measure: values for measure, values in maps.items() if measure.startswith("attention")}
     parts.section(
         "Which heads matter",
@@ -36,12 +37,13 @@ def show(view: View) -> None:
             "The share of each head's attention that falls on those tokens of the problem.",
         )
         _maps(attention)
+    edge_parts.of_heads(view)
     parts.section("The largest effects")
     parts.table(
         ["Head", ">Effect", ">Effect, held out", ">Direct logit", ">To a", ">To the operator", ">To b"],
         (
             [
-                cards.head_name(row["layer"], row["head"]),
+                edge_parts.head_link(view, row["layer"], row["head"]),
                 *(number(row[key], ".3f") for key in ("effect", "held_out_effect", "direct_logit")),
                 *(percent(row[f"attention_to_{key}"]) for key in ("a", "operator", "b")),
             ]

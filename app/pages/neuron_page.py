@@ -6,7 +6,7 @@ import numpy as np
 import streamlit as st
 
 from neuroncat.app import figures
-from neuroncat.app.pages import address, cards, jobs, parts, saving
+from neuroncat.app.pages import address, cards, edge_parts, jobs, parts, saving
 from neuroncat.app.pages.parts import code, link, number, percent, term
 from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import browse, compose, summary, survey
@@ -33,6 +33,7 @@ def show(view: View) -> None:
         _facts(of)
         _grids(view, of)
         _labels(view, of)
+        edge_parts.of_neuron(view, chosen.layer, chosen.neuron)
         _profiles(view, of)
         if of.grid:
             _extremes(view, of)

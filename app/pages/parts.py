@@ -8,19 +8,12 @@ from typing import Any
 
 import plotly.graph_objects as go
 import streamlit as st
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
 from neuroncat.app import plots
+from neuroncat.app.markup import tag as tag
 from neuroncat.app.pages.terms import TERMS
 from neuroncat.catalog.store.rows import Rows, printable
-
-
-def tag(name: str, *children: object, kind: str = "", **attributes: object) -> Markup:
-    """An HTML element. `kind` is its classes in style.css."""
-    if kind:
-        attributes["class"] = " ".join(f"nc-{each}" for each in kind.split())
-    pairs = Markup().join(Markup(' {}="{}"').format(*pair) for pair in attributes.items())
-    return Markup("<{0}{1}>{2}</{0}>").format(name, pairs, Markup().join(map(escape, children)))
 
 
 def link(address: str, *children: object, kind: str = "") -> Markup:

@@ -6,7 +6,7 @@ from typing import get_args
 import streamlit as st
 
 from neuroncat.app import figures
-from neuroncat.app.pages import address, cards, jobs, parts
+from neuroncat.app.pages import address, cards, jobs, parts, trace_part
 from neuroncat.app.pages.parts import code, link, number, tag, term
 from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import breakdown, survey
@@ -36,15 +36,19 @@ def show(view: View) -> None:
                 ("explain", typed),
                 lambda ingest, subject, _: ingest.explain(catalog, typed, run, live=True, subject=subject),
             )
-        if explanation is None:
-            return
-        view = replace(view, place=_place(view, explanation))
-        parts.subject(run=run.run, place=view.place, prompt=explanation.problem.questions()[0])
-        with verdict:
-            _verdict(view, explanation, typed)
-        _introduce(view, explanation)
-        _sum(view, explanation)
-        _neurons(view, explanation)
+        if explanation:
+            view = replace(view, place=_place(view, explanation))
+            parts.subject(run=run.run, place=view.place, prompt=explanation.problem.questions()[0])
+            with verdict:
+                _verdict(view, explanation, typed)
+        trace, beneath_trace = trace_part.show(view, typed), st.container()
+        if explanation:
+            _introduce(view, explanation)
+            _sum(view, explanation)
+            _neurons(view, explanation)
+    if trace:
+        with beneath_trace:
+            trace_part.buttons(view, trace)
 
 
 def _place(view: View, explanation: Explanation) -> int:
@@ -128,6 +132,9 @@ def _sum(view: View, explanation: Explanation) -> None:
 
 
 def _neurons(view: View, explanation: Explanation) -> None:
+    shown = {"activation": ">Activation", "direct_logit": ">Direct logit", "lead": ">Lead"}
+    shown |= {"total": ">Total effect"} if explanation.live else {}
+
     def cells(row: Row) -> list[object]:
         at, name = (row["layer"], row["index"]), row["part"]
         if row["part"] == "neuron":
@@ -141,9 +148,9 @@ def _neurons(view: View, explanation: Explanation) -> None:
             for text in (row["labels"] or "").split("; ")
         )
         broken = tag("b", "Here the neuron goes against its first label.") if row["breaks_label"] else ""
-        amounts = (number(row[key], ".2f") for key in ("activation", "direct_logit", "lead"))
+        amounts = (number(row[key], ".2f") for key in shown)
         return [tag("span", name, kind="whole"), tag("div", *labels, broken), *amounts]
 
     parts.section("What raised and lowered it most", "A label in brackets is not active on this prompt.")
     rows = (cells(row) for row in explanation.rows(view.catalog) if row["place"] == view.place)
-    parts.table(["Part", "Labels", ">Activation", ">Direct logit", ">Lead"], rows)
+    parts.table(["Part", "Labels", *shown.values()], rows)

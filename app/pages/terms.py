@@ -37,6 +37,10 @@ TERMS = {
     "direct logit": "What it adds straight to the token's logit, leaving out paths through later layers.",
     "lead": "How far it sets the token above its rival: the average answer token or, "
     "for a wrong token, the right one.",
+    "trace": "A small graph for one token of one answer: the heads and neurons that raise its lead most, and their edges.",
+    "total effect": "The measured fall in the lead when it alone is set to its mean, by every path.",
+    "edge": "The direct effect of one head or neuron on another: the fall in the lead when only the second sees "
+    "the first set to its mean.",
     "written tokens": "The share of the neuron's variance that the answer tokens already written explain. "
     "It is measured on held-out prompts, so it can fall below zero.",
     "echo": "A label that only repeats the answer tokens already written, such as a range of results at the units digit. "

@@ -12,8 +12,11 @@ from neuroncat.app import plots, study_figures
 from neuroncat.app.pages import main, sql_page
 from neuroncat.catalog import compose, usage
 from neuroncat.catalog.bags import bag_names, load_bag, save_bag
+from neuroncat.catalog.store.runs import now
 from neuroncat.catalog.studies import error_steps
 from neuroncat.catalog.studies.results import stored_results
+from neuroncat.catalog.traces.requests import latest_trace
+from neuroncat.catalog.writer import write_experiment
 from neuroncat.ingest import ingest
 from neuroncat.ingest.progress import QUIET
 
@@ -202,3 +205,47 @@ def test_the_command_refuses_another_file_and_a_taken_port(command, catalog, tmp
     with socket.create_server(("127.0.0.1", 0)) as taken:
         code, _, message = command("app", "--db", catalog.path, "--port", taken.getsockname()[1])
     assert code == 1 and "choose another with --port" in message
+
+
+def test_the_prompt_page_traces_a_token_and_makes_a_bag_of_the_graph(catalog):
+    page = finish_job(visit(catalog, "Prompt", prompt="9 + 14", place="1"), "Trace it")
+    trace = latest_trace(catalog, "9+14", place=1)
+    assert f"its nodes are removed{trace.checks[0]['lead']:z.2f}".replace("-", "−") in words(page)
+    page.text_input(key="trace-bag-name").set_value("graph")
+    labelled(page.button, "Save bag").click().run()
+    assert list(load_bag(catalog, "graph").neurons) == [node.neuron for node in trace.nodes if node.neuron]
+    assert "Stored traces: 9 + 14, place 1" in words(visit(catalog, "Prompt", prompt="9 + 14", place="0"))
+
+
+def test_the_neuron_and_heads_pages_show_the_latest_studys_edges(catalog):
+    assert "No edges are stored" in words(visit(catalog, "Heads"))
+    first, second, third = catalog.sql(
+        "SELECT neuron, heuristic, description FROM neuron_labels WHERE place = 0 AND layer = 1 AND is_primary"
+        " AND heuristic NOT IN (SELECT heuristic FROM heuristic_leaders)"
+        " QUALIFY row_number() OVER (PARTITION BY heuristic ORDER BY neuron) = 1 ORDER BY neuron LIMIT 3"
+    )
+
+    def edge(head, label, weight, doubt):
+        source = {"source": f"H1.{head}", "source_kind": "head", "source_layer": 1, "source_number": head}
+        target = {"target": f"N1:{label['neuron']}", "target_kind": "unit", "target_layer": 1}
+        figures = {"weight": weight, "low": weight - doubt, "high": weight + doubt}
+        return {"turn": 0, "place": 0, **source, **target, "target_number": label["neuron"], **figures}
+
+    about = {"study": "edges", "model": "", "weights": "", "settings": "{}", "notes": [""], "method": 2}
+    for name, edges in {
+        "older": [edge(3, first, 9, 1)],
+        "latest": [edge(2, first, 0.25, 0.1), edge(2, second, 0.5, 0.1), edge(0, third, 0.75, 1)],
+    }.items():
+        write_experiment(
+            catalog, name, {"studies": [about | {"created": now()}], "mean_edges": edges}, run="tiny"
+        )
+    served = (
+        words(visit(catalog, "Heads"))
+        .partition("HeadHeuristicEdgeNeurons")[2]
+        .partition("\nThe largest effects")[0]
+    )
+    assert served == f"L1 head 2{second['description']}0.5001{first['description']}0.2501"
+    fed = words(visit(catalog, "Neuron", neuron=f"1:{first['neuron']}"))
+    assert "L1 head 20.2500.150 to 0.350" in fed and "L1 head 3" not in fed
+    assert f"L1 N{second['neuron']}" in words(visit(catalog, "Heads", head="1.2"))
+    assert "has no head 1.9" in words(visit(catalog, "Heads", head="1.9"))
