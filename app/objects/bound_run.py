@@ -81,7 +81,7 @@ class BoundRun(Run):
                 None, limit
             )
         elif file is not None:
-            bag = read_bag(catalog, file, self, place or 0).narrowed(None, limit)
+            bag = read_bag(catalog, file, self, place).narrowed(None, limit)
         return recast(bag, BoundBag, catalog=catalog)
 
     def sql(self, query: str, /, **parameters: Any) -> Rows:

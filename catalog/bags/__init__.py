@@ -1,5 +1,6 @@
 """Bags: named, saved sets of one run's neurons. `compose.py` makes them."""
 
+import logging
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows, one_line
 from neuroncat.catalog.store.runs import Run, now
 from neuroncat.catalog.tasks.task import Problems
-from neuroncat.catalog.writer import check_name, insert, remove, remove_everywhere
+from neuroncat.catalog.writer import check_name, experiments, insert, remove, remove_everywhere
 
 
 class Neuron(NamedTuple):
@@ -115,8 +116,8 @@ def save_bag(
     about = {"recipe": bag.recipe, "target": bag.target, "note": bag.note or None, "edited_into": edited_into}
     with catalog.session(write=True) as connection:
         check_bag_name(catalog, name, overwrite)
-        if overwrite:
-            _remove(catalog, name)
+        if overwrite and (results := _remove(catalog, name)):
+            logging.getLogger("neuroncat").info("The old bag %r goes, with its results (%d).", name, results)
         shared = {"bag": name, "run": catalog.run(bag.run).run}
         insert(connection, "bags", [about | {"created": now()}], **shared)
         store_members(connection, bag)
@@ -180,10 +181,14 @@ def delete_bag(catalog: Catalog, name: str | Bag) -> None:
         _remove(catalog, saved_bag(catalog, name).name)
 
 
-def _remove(catalog: Catalog, name: str) -> None:
+def _remove(catalog: Catalog, name: str) -> int:
+    """Returns how many results went with it."""
     with catalog.session(write=True) as connection:
-        for row in catalog.sql("SELECT bag FROM bags WHERE $bag IN (bag, edited_into)", bag=name):
-            remove_everywhere(connection, bag=row["bag"])
+        names = [row["bag"] for row in catalog.sql("FROM bags WHERE $bag IN (bag, edited_into)", bag=name)]
+        results = sum(row["bag"] in names for row in experiments(catalog))
+        for each in names:
+            remove_everywhere(connection, bag=each)
+    return results
 
 
 def bag_names(catalog: Catalog, editions: bool = False) -> list[str]:

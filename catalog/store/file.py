@@ -45,11 +45,11 @@ def connect(path: Path, write: bool = False) -> Iterator[Connection]:
         raise NeuroncatError(f"there is no catalog at {path}: make one with `neuroncat ingest`")
     if write:
         _check_path(path)
-        with connect(path):  # opening for writing can change a file, so first see that it is ours
-            pass
     with _TURN, tempfile.TemporaryDirectory(prefix="neuroncat-") as spill:
-        raw = _attach(path, write, spill)
-        try:
+        if write:  # opening for writing can change a file, so first see that it is ours
+            with _attach(path, False, spill) as raw, _translated(path):
+                _format(raw, path)
+        with _attach(path, write, spill) as raw, _translated(path):
             old = _format(raw, path) < schema.VERSION
             with _engine_connection(raw) as connection:
                 if old:
@@ -59,14 +59,6 @@ def connect(path: Path, write: bool = False) -> Iterator[Connection]:
                 for name, body in schema.definitions("VIEW").items():
                     raw.execute(f"CREATE TEMP VIEW {name} {body}")
                 yield connection
-        except (DBAPIError, duckdb.Error) as error:
-            raise _translate(getattr(error, "orig", error), path) from error
-        except RuntimeError as error:
-            if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):  # DuckDB's form of Ctrl-C
-                raise KeyboardInterrupt from None
-            raise
-        finally:
-            raw.close()
 
 
 def driver(connection: Connection) -> duckdb.DuckDBPyConnection:
@@ -180,7 +172,19 @@ def _format(raw: duckdb.DuckDBPyConnection, path: Path) -> int:
     return version
 
 
-def _translate(error: BaseException, path: Path) -> NeuroncatError:
+@contextmanager
+def _translated(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (DBAPIError, duckdb.Error) as error:
+        raise _plain_error(getattr(error, "orig", error), path) from error
+    except RuntimeError as error:
+        if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):  # DuckDB's form of Ctrl-C
+            raise KeyboardInterrupt from None
+        raise
+
+
+def _plain_error(error: BaseException, path: Path) -> NeuroncatError:
     if isinstance(error, duckdb.IOException | duckdb.FatalException | duckdb.TransactionException):
         return NeuroncatError(f"cannot use {path}: {first_line(error)}")
     # DuckDB follows its message with a suggestion, then a blank line and an excerpt of the query.

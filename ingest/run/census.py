@@ -23,6 +23,7 @@ from neuroncat.ingest.model.network import Site
 from neuroncat.ingest.progress import QUIET, Progress
 from neuroncat.ingest.prompts.scoring import not_finite
 from neuroncat.ingest.prompts.tokens import Prompts
+from neuroncat.ingest.run.checkpoints import Checkpoint
 from neuroncat.ingest.run.measure import Measured, measure
 from neuroncat.ingest.run.settings import Job
 
@@ -30,15 +31,21 @@ SPLICED_PROMPTS = 200
 
 
 def measure_features(
-    runner: Runner, prompts: Prompts, held_out: np.ndarray, job: Job, progress: Progress
+    runner: Runner,
+    prompts: Prompts,
+    held_out: np.ndarray,
+    job: Job,
+    progress: Progress,
+    checkpoint: Checkpoint,
 ) -> Measured:
     census = Census.take(runner, prompts, progress)
+    checkpoint.hold("census", [census.fires])
     for place, fires in enumerate(census.fires):
         if not fires.any():
             raise NeuroncatError(f"no feature of this dictionary fires at place {place} of these prompts")
     spliced = _spliced(runner, prompts, held_out, job.seed, progress)
     with runner.using(census.living):
-        measured = measure(runner, prompts, held_out, job, progress, census.living_fires)
+        measured = measure(runner, prompts, held_out, job, progress, checkpoint, census.living_fires)
     tables = {name: census.renumbered(rows) for name, rows in measured.tables.items()}
     return replace(measured, tables=tables | {"dictionary_layers": census.table(), "splices": spliced})
 

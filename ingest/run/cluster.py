@@ -12,6 +12,7 @@ from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.writer import Tables
 from neuroncat.ingest.model.loading import Source
 from neuroncat.ingest.progress import QUIET, Progress
+from neuroncat.ingest.run.checkpoints import Checkpoint
 from neuroncat.ingest.run.ingestion import Ingestion
 from neuroncat.ingest.run.settings import Job
 
@@ -78,6 +79,7 @@ def spread(
 def _make(
     find: Callable[..., Source], job: Job, known: list[Run], overwrite: bool
 ) -> tuple[Run, Tables | None]:
-    return Ingestion(find(revision=job.revision), overwrite, QUIET).make(
-        job, known, Path(tempfile.gettempdir())
-    )
+    folder = Path(tempfile.gettempdir())
+    run, tables = Ingestion(find(revision=job.revision), overwrite, QUIET).make(job, known, folder)
+    Checkpoint(folder, run.identity).remove()
+    return run, tables

@@ -21,6 +21,7 @@ from neuroncat.ingest.prompts.distinct import check_distinct
 from neuroncat.ingest.prompts.template_choice import choose_template, make_template, settle_space
 from neuroncat.ingest.prompts.tokens import tokenize
 from neuroncat.ingest.run.census import measure_features
+from neuroncat.ingest.run.checkpoints import Checkpoint
 from neuroncat.ingest.run.cost import estimate
 from neuroncat.ingest.run.measure import measure
 from neuroncat.ingest.run.settings import Job
@@ -82,12 +83,13 @@ class Ingestion:
             prompts = tokenize(self.source.tokenizer, template, problems)
             if not runner.check_packing(prompts.sequences()):
                 self.progress.say("This model reads packed prompts differently, so it gets plain batches.")
+            identity = self.identity(job, template.text)
+            checkpoint = Checkpoint(folder, identity, self.progress, reserved=2 * cost.disk)
             measured = (measure_features if dictionary else measure)(
-                runner, prompts, held_out, job, self.progress
+                runner, prompts, held_out, job, self.progress, checkpoint
             )
 
         network, source = runner.network, self.source
-        identity = self.identity(job, template.text)
         others = {run.run for run in known if run.identity != identity}
         libraries = (*LIBRARIES, "sae-lens", "eai-sparsify") if dictionary else LIBRARIES
         redone = next((run.run for run in known if run.identity == identity), None)

@@ -18,6 +18,7 @@ from neuroncat.ingest.model.devices import return_freed_memory
 from neuroncat.ingest.progress import Progress
 from neuroncat.ingest.prompts.tokens import Prompts
 from neuroncat.ingest.run import tables
+from neuroncat.ingest.run.checkpoints import Checkpoint
 from neuroncat.ingest.run.contributions import PlaceContributions
 from neuroncat.ingest.run.labelling import PlaceLabeller, groups_at
 from neuroncat.ingest.run.outputs import OutputWeights, weighted_tokens
@@ -40,11 +41,14 @@ def measure(
     held_out: np.ndarray,
     job: Job,
     progress: Progress,
+    checkpoint: Checkpoint,
     fires: Tensor | None = None,
 ) -> Measured:
     """For features, `fires` [places, layers, units] says on how many prompts. Where that is none, they get no rows."""
     network, places, layers = runner.network, range(prompts.places), len(runner.network.units.layers)
     attribution = attribute(runner, prompts, held_out, job.seed, progress)
+    # The sums rest on these, and a second attempt on another machine may round them differently.
+    checkpoint.hold("ranking", [attribution.effect, attribution.centre])
     effect = attribution.effect[0]
     if fires is not None:  # those that no sampled prompt set off come next, the commonest first
         effect = effect.where(effect > 0, -1 / (1 + fires))
@@ -57,6 +61,7 @@ def measure(
         prompts,
         place_records(runner, book, prompts, held_out, attribution.centre, top, job.seed, fires),
         progress,
+        checkpoint,
     )
 
     weighted = weighted_tokens(swept.answers.answer_tokens, swept.answers.predicted[:, :-1])

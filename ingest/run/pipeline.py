@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from neuroncat.catalog.errors import NeuroncatError, option
-from neuroncat.catalog.rescue import store
+from neuroncat.catalog.rescue import RescuedError, store
 from neuroncat.catalog.store import file, paths
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import DEMO_MODEL, Run
@@ -17,6 +17,7 @@ from neuroncat.catalog.writer import Tables, belongings, replaced_by, write_run
 from neuroncat.ingest.dictionaries.lookup import Dictionary, find_dictionary
 from neuroncat.ingest.model.loading import Source, find_model
 from neuroncat.ingest.progress import CONSOLE, Progress
+from neuroncat.ingest.run.checkpoints import Checkpoint
 from neuroncat.ingest.run.ingestion import Ingestion
 from neuroncat.ingest.run.settings import TaskRequest, plan
 
@@ -119,10 +120,10 @@ def stored_runs(catalog: Catalog) -> list[Run]:
 
 
 def _save(catalog: Catalog, run: Run, tables: Tables | None, overwrite: bool, progress: Progress) -> Run:
-    if tables is None:
-        return run
+    checkpoint = Checkpoint(catalog.path.resolve().parent, run.identity)
 
     def write(target: Catalog) -> Run:
+        assert tables is not None
         file.create(target.path)
         with target.session(write=True):
             old = replaced_by(run, target.runs()) if overwrite else []
@@ -132,4 +133,10 @@ def _save(catalog: Catalog, run: Run, tables: Tables | None, overwrite: bool, pr
             progress.say(line)
         return stored
 
-    return store(catalog, "run", write, overwrite=overwrite)
+    try:
+        stored = run if tables is None else store(catalog, "run", write, overwrite=overwrite)
+    except RescuedError:
+        checkpoint.remove()
+        raise
+    checkpoint.remove()
+    return stored

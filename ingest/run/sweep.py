@@ -16,6 +16,7 @@ from neuroncat.ingest.model.network import Output, Site
 from neuroncat.ingest.progress import QUIET, Progress
 from neuroncat.ingest.prompts.scoring import Answers, not_finite
 from neuroncat.ingest.prompts.tokens import Prompts
+from neuroncat.ingest.run.checkpoints import Checkpoint
 
 
 class PlaceRecord:
@@ -51,6 +52,15 @@ class PlaceRecord:
             by_token.add_to(self.scaled[layer], values, 1 / scale)
             self.sums[layer].add(bins, values)
 
+    @property
+    def gathered(self) -> list[Tensor]:
+        """All that `add` changes."""
+        return [
+            self.scaled,
+            self.grids,
+            *(part for sums in self.sums for part in (sums.groups, sums.squares)),
+        ]
+
     def direct_logit(self, runner: Runner) -> Tensor:
         """[layers, neurons]: the mean direct contribution to the right token's logit."""
         directions = runner.readout.directions(torch.as_tensor(self.tokens, device=self.groups.device).long())
@@ -69,12 +79,21 @@ class Sweep:
 
 
 def sweep(
-    runner: Runner, prompts: Prompts, records: dict[int, PlaceRecord], progress: Progress = QUIET
+    runner: Runner,
+    prompts: Prompts,
+    records: dict[int, PlaceRecord],
+    progress: Progress = QUIET,
+    checkpoint: Checkpoint | None = None,
 ) -> Sweep:
     network, readout = runner.network, runner.readout
     sites = [Site("neurons", layer) for layer in network.units.layers]
     answers = Answers(prompts)
     norm_scale = np.full(answers.predicted.shape, np.nan, dtype=np.float32)
+    gathered: list[Tensor | np.ndarray] = [
+        norm_scale,
+        *(array for array in vars(answers).values() if isinstance(array, np.ndarray)),
+    ]
+    gathered += [array for record in records.values() for array in record.gathered]
 
     def work(batch: Batch) -> tuple[np.ndarray, np.ndarray, Output, dict[Site, Tensor]]:
         local, place = prompts.reads(batch.members)
@@ -86,7 +105,8 @@ def sweep(
         )
 
     with progress.step("Sweeping the grid", len(prompts)) as advance:
-        for prompt, places, output, seen in runner.map(prompts.sequences(), work, advance):
+        batches = (checkpoint or Checkpoint()).map(runner, prompts.sequences(), work, advance, gathered)
+        for prompt, places, output, seen in batches:
             answers.record(prompt, places, output.logits, network.dtype)
             direct = DirectPath(readout, seen)
             norm_scale[prompt, places] = direct.final_scale.cpu().numpy()
