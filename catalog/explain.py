@@ -96,7 +96,8 @@ class Explanation:
         return rows
 
     def describe(self, catalog: Catalog, count: int = COUNT) -> str:
-        lines = [self.headline, READING_TOTALS if self.live else READING, READING_LABELS]
+        lines = [self.headline, READING_TOTALS if self.live else READING]
+        lines.append(READING_LABELS.replace("neuron", self.run.unit))
         lines += filter(None, [printable(catalog.left_out(self.run))])
         rows = self.rows(catalog, count)
         for at, token in enumerate(self.tokens):
@@ -114,7 +115,11 @@ class Explanation:
                 f"\nPlace {token.place}: {token.token!r} has logit {token.logit:.2f},"
                 f" a lead of {token.lead:.2f} over {rival}"
             )
-            own = (row | {"labels": _shortened(row)} for row in rows if row["place"] == token.place)
+            own = (
+                row | {"part": row["part"].replace("neuron", self.run.unit), "labels": _shortened(row)}
+                for row in rows
+                if row["place"] == token.place
+            )
             lines.append(Rows(own, rows.columns[2:-1]).to_table().rstrip())
         return "\n".join(lines) + "\n"
 

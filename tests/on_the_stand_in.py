@@ -14,6 +14,7 @@ import numpy as np
 import peft
 import pytest
 import tiny
+import torch
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -130,6 +131,25 @@ def test_every_result_is_the_cpus(outcomes, same_rounding, placement, dtype, cap
     assert [PLACEMENTS[placement] in line and dtype in line for line in said] == [True, True], said
     wrong = list(differences(found, expected))
     assert not wrong, "\n".join(wrong[:20])
+
+
+class OwnDictionary:
+    def __init__(self, device):
+        self.W_dec = torch.randn(24, 32, generator=torch.Generator().manual_seed(0)).to(device)
+
+    def encode(self, inputs):
+        return (inputs @ self.W_dec.T - 1).relu()
+
+
+def test_features_on_a_split_model_are_the_cpus(same_rounding, tmp_path):
+    saved = tiny.save(tmp_path / "model", tiny.model(intermediate_size=NEURONS))
+    found = []
+    for device, held_on in (("cpu", "cpu"), ("auto", "fake:0")):
+        catalog = Catalog(tmp_path / f"{device}.duckdb")
+        dictionary = dict.fromkeys(("layers.0", "layers.1.mlp"), OwnDictionary(held_on))
+        ingest(saved, catalog, dictionary=dictionary, device=device, **SETTINGS)
+        found.append(stored(catalog))
+    assert not list(differences(*found))
 
 
 @pytest.fixture

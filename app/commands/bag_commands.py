@@ -74,7 +74,7 @@ def create(
     if run is not None and catalog.run(run) != made.run:
         raise NeuroncatError(f"these bags belong to run {made.run.run}, not to run {run}")
     saved = save_bag(catalog, name, made, overwrite)
-    say(f"Saved bag {name}: {len(saved):,} neurons of run {saved.run.run}.")
+    say(f"Saved bag {name}: {len(saved):,} {saved.run.unit}s of run {saved.run.run}.")
 
 
 @bag.command()
@@ -115,7 +115,9 @@ def shrink(
         lambda target: save_bag(target, new, found, overwrite),
         lambda spare: write_run(spare, whole.run, {}),
     )
-    say(f"Saved bag {new}: the first {len(smaller):,} of {len(whole):,} neurons. On held-out prompts:")
+    say(
+        f"Saved bag {new}: the first {len(smaller):,} of {len(whole):,} {whole.run.unit}s. On held-out prompts:"
+    )
     show(ablate(catalog, smaller, on=on, sample=sample, seed=seed, subject=subject), form)
 
 
@@ -136,7 +138,7 @@ def import_(
 
     catalog = open_catalog(db)
     saved = save_bag(catalog, name, read_bag(catalog, file, run, place), overwrite)
-    say(f"Saved bag {name}: {len(saved):,} neurons of run {saved.run.run}.")
+    say(f"Saved bag {name}: {len(saved):,} {saved.run.unit}s of run {saved.run.run}.")
 
 
 @bag.command("list")

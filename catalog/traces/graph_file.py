@@ -13,6 +13,7 @@ def neuronpedia_graph(trace: Trace) -> str:
     ids = {node.node: _node_id(node) for node in trace.nodes}
     last, top = len(trace.tokens) - 1, trace.run.layers
     ids[LOGIT] = f"{top}_logit_{last}"
+    types = FEATURE_TYPES | ({"unit": "dictionary feature"} if trace.run.dictionary else {})
     nodes = [
         {
             "node_id": ids[node.node],
@@ -20,7 +21,7 @@ def neuronpedia_graph(trace: Trace) -> str:
             "feature": node.position if node.number is None else node.number,
             "layer": "E" if node.layer is None else str(node.layer),
             "ctx_idx": node.position,
-            "feature_type": FEATURE_TYPES[node.kind],
+            "feature_type": types[node.kind],
             "clerp": f"{node.node}: {trace.words(node)}",
             "activation": node.activation,
         }

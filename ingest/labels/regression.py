@@ -29,7 +29,9 @@ class Moments:
         shift = totals[0] / prompts[0] if prompts[0] else overall
         self.fitting_mean = sums.centre + shift
         spread = ((sums.squares - totals**2 / prompts) / prompts).clamp(min=0).sqrt()
-        self.varies = (spread > (resolution * self.mean.abs()).clamp(min=1e-15)).all(0)
+        # A feature that is silent in one half is all offset there, and the sums' rounding would pass for spread.
+        noise = (1e-5 * sums.squares / prompts).sqrt()
+        self.varies = (spread > noise.maximum(resolution * self.mean.abs()).clamp(min=1e-15)).all(0)
         self.unit = torch.where(self.varies, spread[0], 1.0)
         # The held-out half's squared error, if each prompt were predicted by the fitting mean.
         self.variation = (sums.squares[1] - 2 * shift * totals[1] + shift**2 * prompts[1]) / self.unit**2

@@ -1,7 +1,6 @@
 import json
 from dataclasses import replace
 
-import pyarrow as pa
 import pytest
 
 from neuroncat import NeuroncatError
@@ -11,10 +10,10 @@ from neuroncat.catalog.writer import write_run
 
 
 def listed(catalog, count, **about):
-    rows = pa.table(catalog.arrays("SELECT * EXCLUDE (run) FROM stored_neurons"))
-    write_run(
-        catalog, replace(catalog.run(), run="other", identity="other", **about), {"stored_neurons": rows}
-    )
+    tables = {name: list(catalog.sql(f"FROM {name}")) for name in ("stored_neurons", "tasks", "prompts")}
+    for row in tables["prompts"]:
+        del row["variables"]
+    write_run(catalog, replace(catalog.run(), run="other", identity="other", **about), tables)
     neurons = [(0, *divmod(index, 48)) for index in range(count)]
     return json.loads(export(catalog, compose.of_neurons(catalog, neurons, "other"), "neuronpedia"))
 
