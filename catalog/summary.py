@@ -32,7 +32,9 @@ def coverage(catalog: Catalog, run: RunName = None) -> Rows:
         ), figures AS (
             SELECT place, count(labelled.neuron) / count(*) AS top_labelled,
                 if($without_echoes, median(coalesce(explained, 0)), NULL) AS median_explained
-            FROM stored_neurons LEFT JOIN labelled USING (place, layer, neuron) WHERE run = $run AND is_top GROUP BY place
+            FROM stored_neurons LEFT JOIN labelled USING (place, layer, neuron) WHERE run = $run AND is_top
+                AND run NOT IN (SELECT run FROM extracts) GROUP BY place
+            UNION ALL SELECT place, top_labelled, median_explained FROM extracts WHERE run = $run
         )
         SELECT places.place, prompts, accuracy, top_labelled, median_explained, false_label_rate
         FROM places LEFT JOIN figures ON figures.place = places.place AND false_label_rate IS NOT NULL
@@ -45,6 +47,7 @@ def coverage(catalog: Catalog, run: RunName = None) -> Rows:
 
 def warnings(catalog: Catalog, run: Run) -> Iterator[str]:
     """What to know before reading any of a run's labels."""
+    yield from filter(None, [catalog.left_out(run)])
     yield from dictionaries.fit_warnings(catalog, run)
     if run.untrained:
         yield UNTRAINED
@@ -71,7 +74,9 @@ def important_neurons(catalog: Catalog, run: RunName = None, per_place: int = 6)
         FROM (SELECT place, layer, neuron, contribution FROM stored_neurons WHERE run = $run)
         JOIN (SELECT * EXCLUDE (contribution) FROM neuron_labels WHERE run = $run AND is_primary)
             USING (place, layer, neuron)
-        QUALIFY row_number() OVER (PARTITION BY place ORDER BY {order}) <= $count ORDER BY place, {order}
+        QUALIFY row_number() OVER (PARTITION BY place ORDER BY {order})
+            <= least($count, (SELECT min(top) FROM extracts WHERE run = $run))
+        ORDER BY place, {order}
         """,
         run=catalog.run(run).run,
         count=per_place,

@@ -28,7 +28,7 @@ def accuracy_grid(catalog: Catalog, run: RunName = None) -> Grid:
 
 def families_by_layer(catalog: Catalog, place: int = 0, run: RunName = None) -> dict[str, np.ndarray]:
     """How many top neurons of each layer have a primary label of each family; the commonest family first."""
-    run = catalog.run(run)
+    catalog.check_whole(run := catalog.run(run))
     rows = catalog.sql(
         """
         SELECT coalesce(family, $unlabelled) AS family, layer, count(*) AS neurons

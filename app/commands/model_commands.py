@@ -19,6 +19,7 @@ from neuroncat.app.commands.options import (
     numbers,
     open_catalog,
     say,
+    say_left_out,
     show,
 )
 
@@ -169,6 +170,7 @@ def explain(
         print(explanation.describe(catalog, count), end="")
     else:
         show(explanation.rows(catalog, count), form)
+        say_left_out(catalog, explanation.run)
 
 
 @commands.command()

@@ -14,6 +14,7 @@ from neuroncat.catalog.store.paths import DEFAULT_PATH
 
 if TYPE_CHECKING:
     from neuroncat.catalog.store.reader import Catalog
+    from neuroncat.catalog.store.runs import Run
 
 
 class Format(StrEnum):
@@ -78,3 +79,9 @@ def show(rows: Tabular, form: str) -> None:
 def say(message: str) -> None:
     """For what is not the result."""
     print(printable(message), file=sys.stderr)
+
+
+def say_left_out(catalog: "Catalog", run: "Run | None" = None) -> None:
+    """After rows that may come from an extract, which cannot say so themselves."""
+    for lacking in filter(None, map(catalog.left_out, [run] if run else catalog.runs())):
+        say(lacking)

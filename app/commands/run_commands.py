@@ -17,6 +17,7 @@ from neuroncat.app.commands.options import (
     Seed,
     open_catalog,
     say,
+    say_left_out,
     show,
 )
 from neuroncat.catalog.store.runs import DEMO_MODEL
@@ -127,11 +128,13 @@ def sql(
     db: Db = DB,
 ) -> None:
     """Query the catalog. It only reads."""
-    with open_catalog(db).stream(query) as rows:
-        if output:
-            rows.save(output, form, overwrite)
-        else:
-            show(rows, form or Format.table)
+    with (catalog := open_catalog(db)).session():
+        with catalog.stream(query) as rows:
+            if output:
+                rows.save(output, form, overwrite)
+            else:
+                show(rows, form or Format.table)
+        say_left_out(catalog)
 
 
 @commands.command()
@@ -140,7 +143,9 @@ def runs(form: FormatOption = Format.table, db: Db = DB) -> None:
     columns = (
         "run, model, operator, operand_lo, operand_hi, template_name, prompts, accuracy, false_label_rate"
     )
-    show(open_catalog(db).sql(f"SELECT {columns} FROM runs ORDER BY created, run"), form)
+    with (catalog := open_catalog(db)).session():
+        show(catalog.sql(f"SELECT {columns} FROM runs ORDER BY created, run"), form)
+        say_left_out(catalog)
 
 
 @commands.command()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from neuroncat.app.commands.options import DB, Db, Overwrite, open_catalog, say
+from neuroncat.app.commands.options import DB, Db, Overwrite, open_catalog, say, say_left_out
 
 commands = Typer()
 OneRun = Annotated[
@@ -27,3 +27,19 @@ def publish(
     index = publish(open_catalog(db), folder, run, top, overwrite)
     size = sum(path.stat().st_size for path in (index, *(index.parent / FILES).iterdir()))
     say(f"Wrote {size / 1e6:.1f} MB of pages. Open {index}, and send {FILES} along with it.")
+
+
+@commands.command()
+def extract(
+    file: Annotated[Path, Argument(help="The new catalog.")],
+    top: Annotated[int, Option(help="Leading neurons to keep at each place.")] = 100,
+    run: OneRun = None,
+    overwrite: Overwrite = False,
+    db: Db = DB,
+) -> None:
+    """Write a small catalog of only the leading neurons, with the bags and results."""
+    from neuroncat.catalog.extract import extract
+
+    made = extract(open_catalog(db), file, run, top, overwrite)
+    say(f"Wrote {made.path}: {made.path.stat().st_size / 1e6:.1f} MB.")
+    say_left_out(made)

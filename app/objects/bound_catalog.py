@@ -10,7 +10,8 @@ from neuroncat.app.objects.bound_bag import BoundBag
 from neuroncat.app.objects.bound_run import BoundRun
 from neuroncat.catalog.bags import list_bags, load_bag
 from neuroncat.catalog.compare import Comparison, compare
-from neuroncat.catalog.showcase import PUBLISHED
+from neuroncat.catalog.extract import extract
+from neuroncat.catalog.showcase import EXTRACTED, PUBLISHED
 from neuroncat.catalog.store.paths import DEFAULT_PATH
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows, html_block
@@ -58,6 +59,12 @@ class BoundCatalog(Catalog):
         from neuroncat.app.publishing import publish
 
         return publish(self, folder, None, top, overwrite)
+
+    def extract(
+        self, path: str | PathLike[str], top: int = EXTRACTED, *, overwrite: bool = False
+    ) -> "BoundCatalog":
+        """Write a small catalog that has the `top` leading neurons of each place, and open it."""
+        return open(extract(self, path, None, top, overwrite))
 
     def _ipython_key_completions_(self) -> list[str]:
         return list(self)

@@ -15,9 +15,10 @@ from neuroncat.app.objects.loaded_model import LoadedModel
 from neuroncat.catalog import compose, summary, usage
 from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.explain import explain
+from neuroncat.catalog.extract import extract
 from neuroncat.catalog.folds import Fold
 from neuroncat.catalog.importing import read_bag
-from neuroncat.catalog.showcase import PUBLISHED
+from neuroncat.catalog.showcase import EXTRACTED, PUBLISHED
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows, html_block
 from neuroncat.catalog.store.runs import Run
@@ -132,6 +133,11 @@ class BoundRun(Run):
         from neuroncat.app.publishing import publish
 
         return publish(self.catalog, folder, self, top, overwrite)
+
+    def extract(self, path: str | Path, top: int = EXTRACTED, *, overwrite: bool = False) -> "BoundRun":
+        """Write a small catalog that has the `top` leading neurons of each place, and give the run as it is there."""
+        made = extract(self.catalog, path, self, top, overwrite)
+        return recast(made.run(), BoundRun, catalog=made)
 
     def load(
         self,

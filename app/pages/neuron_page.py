@@ -199,6 +199,8 @@ def _extremes(view: View, of: Portrait) -> None:
 
 
 def _similar(view: View, of: Portrait) -> None:
+    if view.catalog.left_out(view.run):
+        return
     found = remembered(similar, view.catalog, of.neuron.layer, of.neuron.neuron, view.place, view.run)[:6]
     if found:
         parts.section(

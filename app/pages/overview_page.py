@@ -45,17 +45,9 @@ def show(view: View) -> None:
             )
             if not view.fold:
                 parts.note("Click a cell to see how the model got its answer.")
-        with right:
-            parts.chart(figures.families(catalog, place, run), f"Heuristic families by layer, place {place}")
-            parts.note(
-                "The ",
-                term("top neurons"),
-                ", by the ",
-                term("family"),
-                " of their ",
-                term("primary"),
-                " label.",
-            )
+        if not catalog.left_out(run):
+            with right:
+                _families(view)
 
         parts.section(
             "How far to trust the labels",
@@ -82,6 +74,14 @@ def show(view: View) -> None:
 
 def _operands(task: Task) -> str:
     return f"a and b in {task.a}" if str(task.a) == str(task.b) else f"a in {task.a} and b in {task.b}"
+
+
+def _families(view: View) -> None:
+    drawn = figures.families(view.catalog, view.place, view.run)
+    parts.chart(drawn, f"Heuristic families by layer, place {view.place}")
+    parts.note(
+        "The ", term("top neurons"), ", by the ", term("family"), " of their ", term("primary"), " label."
+    )
 
 
 def _examples(view: View) -> None:

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from neuroncat.app.publishing.rendering import INDEX, Website
 from neuroncat.app.trace_drawing import trace_svg
-from neuroncat.catalog import bags, browse, carriers, summary, usage
+from neuroncat.catalog import bags, browse, carriers, dictionaries, summary, usage
 from neuroncat.catalog.bags import Neuron, designs
 from neuroncat.catalog.neuron_notes import notes_of
 from neuroncat.catalog.portrait import answer_weights, portrait
@@ -86,6 +86,7 @@ class RunPages:
             "overview",
             self.run.run,
             warnings=list(summary.warnings(self.catalog, self.run)),
+            fit=list(dictionaries.fit_report(self.catalog, self.run)),
             coverage=summary.coverage(self.catalog, self.run),
             carriers={place: found[: carriers.SHOWN] for place, found in self._carriers.items()},
             replays=self._replays(None),

@@ -6,16 +6,24 @@ import re
 import shutil
 from html import unescape
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 import neuroncat
+from neuroncat import NeuroncatError
 from neuroncat.app.publishing.local_paths import without_paths
-from neuroncat.catalog import compose
-from neuroncat.catalog.bags import designs, save_bag
+from neuroncat.catalog import compose, misfires, similar, summary, survey, usage
+from neuroncat.catalog.bags import designs, load_bag, save_bag
 from neuroncat.catalog.bags.editing import set_bag_note
+from neuroncat.catalog.explain import explain
+from neuroncat.catalog.export import export
+from neuroncat.catalog.merge import merge
 from neuroncat.catalog.neuron_notes import set_note
-from neuroncat.ingest import Subject, ablate, replay, trace
+from neuroncat.catalog.paper import paper_labels
+from neuroncat.catalog.portrait import portrait
+from neuroncat.catalog.store import schema
+from neuroncat.ingest import Subject, ablate, ingest, replay, trace
 from neuroncat.ingest.progress import QUIET
 from neuroncat.ingest.studies import study
 
@@ -39,6 +47,11 @@ def whole(shared_catalog, model_folder, tmp_path_factory):
 @pytest.fixture(scope="module")
 def index(whole, tmp_path_factory):
     return whole["tiny"].publish(tmp_path_factory.mktemp("pages") / "new", top=2)
+
+
+@pytest.fixture(scope="module")
+def small(whole, tmp_path_factory):
+    return whole.extract(tmp_path_factory.mktemp("extract") / "small.duckdb", top=2)
 
 
 def test_pages_lead_only_to_each_other_and_name_no_local_path(index, model_folder):
@@ -104,3 +117,88 @@ def test_pages_draw_and_search_from_a_disk(index, whole, browser):
         1,
     ]
     assert complaints == []
+
+
+def test_publishing_replaces_only_its_own_pages_and_only_if_asked(command, small, tmp_path):
+    (mine := tmp_path / "CNAME").write_text("mine")
+    (index := tmp_path / "index.html").write_text("mine")
+    (stale := tmp_path / "neuroncat-pages" / "stale.html").parent.mkdir()
+    stale.touch()
+    arguments = "publish", tmp_path, "--top", 1, "--db", small.path
+    code, _, err = command(*arguments)
+    assert (code, "--overwrite" in err, index.read_text()) == (1, True, "mine")
+    assert command(*arguments, "--overwrite")[0] == 0
+    assert "is an extract" in index.read_text(encoding="utf-8")
+    assert (mine.read_text(), stale.exists(), len(list(tmp_path.iterdir()))) == ("mine", False, 3)
+
+
+def test_an_extract_gives_the_whole_runs_figures(whole, small):
+    for figures in (
+        summary.coverage,
+        usage.latest_replay,
+        lambda catalog: summary.important_neurons(catalog, per_place=2),
+        lambda catalog: catalog.sql("FROM heuristic_contributions ORDER BY place, heuristic"),
+        lambda catalog: catalog.sql("FROM family_contributions ORDER BY place, family"),
+        lambda catalog: designs.results(catalog, designs.list_ablations(catalog, MARKUP)[0]["experiment"]),
+        lambda catalog: catalog["tiny"].studies()[0].rows,
+        lambda catalog: catalog.bag(MARKUP).rows,
+    ):
+        with small.session(), whole.session():
+            assert figures(small) == [pytest.approx(row) for row in figures(whole)]
+    assert summary.important_neurons(small) == summary.important_neurons(small, per_place=2)
+    place, *neuron = next(iter(load_bag(small, MARKUP).neurons))
+    np.testing.assert_array_equal(small.grid(*neuron, place).values, whole.grid(*neuron, place).values)
+
+    kept, of = (len(catalog.sql("FROM neurons")) for catalog in (small, whole))
+    assert kept < of / 5
+    for text in (summary.summary(small), explain(small, "7 + 8").describe(small)):
+        assert f"holds {kept} of the whole run's {of} neurons" in text
+    assert "extract" in compose.where(small, "true").recipe
+
+
+def test_an_extract_refuses_what_needs_the_neurons_that_it_lacks(whole, small, model_folder):
+    run, query = small.run(), "SELECT layer, neuron FROM neurons WHERE place = 0 AND has_grid"
+    here = [tuple(row.values()) for row in small.sql(query)]
+    absent = next(each for row in whole.sql(query) if (each := tuple(row.values())) not in here)
+    for refused in (
+        lambda: portrait(small, *absent),
+        lambda: small.grid(*absent),
+        lambda: compose.of_neurons(small, [(0, *absent)]),
+        lambda: compose.for_prompts(small, "a < 5"),
+        lambda: export(small, MARKUP, experiment=True),
+        lambda: similar.similar(small, *here[0]),
+        lambda: similar.clusters(small),
+        lambda: paper_labels(small),
+        lambda: survey.families_by_layer(small),
+        lambda: usage.stability(small),
+        lambda: misfires.suspects(small, run, 0, np.arange(2), np.arange(2, 4)),
+        lambda: small.compare("tiny", "tiny"),
+        lambda: small["tiny"].load(),
+        lambda: ablate(small, MARKUP),
+        lambda: replay(small),
+        lambda: study(small, "patching"),
+        lambda: ingest(model_folder, small.path, like="tiny"),
+        lambda: small.extract(small.path.with_name("smaller.duckdb")),
+    ):
+        with pytest.raises(NeuroncatError, match="is an extract"):
+            refused()
+
+
+def test_an_extract_is_never_taken_for_its_run_and_replaces_no_whole_one(command, whole, small, tmp_path):
+    def counts(catalog, run):
+        with catalog.session():
+            return [catalog.sql(f"SELECT count(*) FROM {name} WHERE run = $run", run=run) for name in tables]
+
+    tables, path = schema.tables_with("run"), tmp_path / "sent.duckdb"
+    shutil.copy(small.path, path)
+    arguments = "extract", path, "--top", 1, "--db", whole.path
+    assert command(*arguments)[0] == 1
+    assert command(*arguments, "--overwrite")[0] == 0
+    sent = neuroncat.open(path)
+    assert "is an extract" in command("sql", "FROM neurons LIMIT 1", "--db", path)[2]
+    before = counts(sent, "tiny")
+    merge(sent, whole)
+    assert (counts(sent, "tiny"), counts(sent, "tiny-2")) == (before, counts(whole, "tiny"))
+    assert command(*arguments, "--overwrite")[0] == 1 and len(sent.runs()) == 2
+    listing = sent.publish(tmp_path / "both", top=1).read_text(encoding="utf-8")
+    assert re.findall(r'href="neuroncat-pages/(run-\d.html)"', listing) == ["run-1.html", "run-2.html"]

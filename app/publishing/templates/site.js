@@ -11,7 +11,7 @@ async function draw(chart) {
     const title = { text: name.replaceAll("&", "&amp;").replaceAll("<", "&lt;"), font: { size: 13 }, y: 1, pad: { t: 10 }, yanchor: "top" };
     const titled = { ...chart.layout, title, margin: { ...layout.margin, t: 80 } };
     const filename = name.replace(/[^\p{L}\p{N}]+/gu, "-");
-    Plotly.downloadImage({ data, layout: titled }, { format: "svg", filename, width: 800, height: chart.clientHeight + 70 });
+    Plotly.downloadImage({ data, layout: titled }, { format: "svg", filename, width: chart.clientWidth, height: chart.clientHeight + 70 });
   };
   await Plotly.newPlot(chart, data, layout, {
     responsive: true,
