@@ -1,31 +1,26 @@
 """Finding neurons and heuristics by filter and by search, a page at a time."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
-import numpy as np
-from sqlalchemy import ColumnElement, Select, and_, column, func, literal, or_, select, table, true, tuple_
-from sqlalchemy.types import Boolean, Float, Integer, String
+from sqlalchemy import Select, and_, case, column, literal, select, table, true, tuple_
+from sqlalchemy.types import Boolean, Float, Integer
 
-from neuroncat.catalog import asking, compose
 from neuroncat.catalog.bags import Bag, Neuron, recipe_of
-from neuroncat.catalog.errors import NeuroncatError, check_count
-from neuroncat.catalog.heuristics.vocabulary import PLAIN_VARIABLES
+from neuroncat.catalog.errors import NeuroncatError, check_count, option
+from neuroncat.catalog.search import HEURISTIC, LAYER, NEURON, Condition, Search, read_search
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.literals import as_text, listed
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run
-from neuroncat.catalog.tasks.task import Problems, Task
 
-LAYER, NEURON, HEURISTIC = column("layer", Integer), column("neuron", Integer), column("heuristic", String)
 TURN = column("turn", Integer)
-Condition = ColumnElement[bool]
-# Each order's key, largest first.
+# Each order's key, largest first. Relevance is the best match of a search, then the contribution.
 ORDERS = {
+    "relevance": "[coalesce(match, 0), coalesce(contribution, '-inf')]",
     "contribution": "contribution",
     "effect": "effect",
     "strength": "strength",
@@ -50,7 +45,6 @@ class NeuronFilter:
     heuristic: str | None = None
     search: str = ""
     echoes: bool = False  # only echoes, in place of every other label
-    task: Task | None = None  # the run's, which a search needs, since it may name a problem
 
     def rows(self, name: str, *columns: Any) -> Select[Any]:
         """From a table, the rows of this run and place."""
@@ -60,105 +54,88 @@ class NeuronFilter:
     def _of_run(self) -> Condition:
         return column("run") == self.run.run
 
-    @property
-    def on_neurons(self) -> list[Condition]:
-        """Conditions that suit both `neurons` and `neuron_labels`."""
-        conditions = _neuron_search(self.search)
+    def searched(self, catalog: Catalog) -> Search:
+        """The whole filter, as conditions."""
+        found = read_search(catalog, self.run, self.place, self.search)
+        on_neurons, on_heuristics = list(found.on_neurons), list(found.on_heuristics)
         if self.layers and self.layers != (0, self.run.layers - 1):
-            conditions.append(LAYER.between(*self.layers))
+            on_neurons.append(LAYER.between(*self.layers))
         if self.with_grid:
-            conditions.append(tuple_(LAYER, NEURON).in_(self.rows("grids", LAYER, NEURON)))
-        return conditions
-
-    @property
-    def on_heuristics(self) -> list[Condition]:
-        """Conditions that suit both `heuristics` and `neuron_labels`."""
+            on_neurons.append(tuple_(LAYER, NEURON).in_(self.rows("grids", LAYER, NEURON)))
         lists = {"family": self.families, "variable": self.variables}
-        conditions: list[Condition] = [column(name).in_(values) for name, values in lists.items() if values]
+        on_heuristics += [column(name).in_(values) for name, values in lists.items() if values]
         if self.heuristic is not None:
-            conditions.append(HEURISTIC == self.heuristic)  # noqa: SIM300
-        if self.search.strip() and not _neuron_search(self.search) and not self._prompt:
-            conditions.append(_heuristic_search(self.search))
-        return conditions
+            on_heuristics.append(HEURISTIC == self.heuristic)  # noqa: SIM300
+        on_fit = column("explained", Float) >= self.strength, TURN == 1, column("is_echo", Boolean)
+        on_labels = *compress(on_fit, (self.strength, self.primary, self.echoes)), *found.on_labels
+        return Search(tuple(on_neurons), tuple(on_heuristics), on_labels, found.matches)
 
-    @property
-    def on_fit(self) -> list[Condition]:
-        """Conditions that suit both `stored_labels` and `neuron_labels`."""
-        wanted = column("explained", Float) >= self.strength, TURN == 1, column("is_echo", Boolean)
-        conditions = list(compress(wanted, (self.strength, self.primary, self.echoes)))
-        if problem := self._prompt:
-            here = self._of_run, column("a") == int(problem.a[0]), column("b") == int(problem.b[0])
-            holding = select(HEURISTIC).select_from(table("prompt_heuristics")).where(*here)
-            conditions.append(HEURISTIC.in_(holding).self_group() == column("active_inside"))
-        return conditions
+    def labels(self, search: Search) -> str:
+        """SQL for the matching rows of `stored_labels`, each with its `match`.
 
-    @property
-    def asks_for_labels(self) -> bool:
-        return bool(self.on_heuristics or self.on_fit)
-
-    @property
-    def condition(self) -> str:
-        """The filter as a condition on `neuron_labels`, which is a bag's recipe."""
-        return as_text(and_(true(), *self.on_heuristics, *self.on_fit, *self.on_neurons))
-
-    def labels(self, *columns: Any) -> Select[Any]:
-        """The matching rows of `stored_labels`. The view `neuron_labels` would join a million to their heuristics."""
-        found = self.rows("stored_labels", *columns).where(
-            *self.on_fit, *self.on_neurons, column("is_echo") == self.echoes
+        The view `neuron_labels` would join a million to their heuristics.
+        """
+        match = case(search.matches, value=HEURISTIC) if search.matches else literal(1.0)
+        kept = (
+            LAYER,
+            NEURON,
+            HEURISTIC,
+            TURN,
+            column("explained"),
+            column("contribution"),
+            match.label("match"),
         )
-        if conditions := self.on_heuristics:
-            rules = select(HEURISTIC).select_from(table("heuristics")).where(self._of_run, *conditions)
-            found = found.where(HEURISTIC.in_(rules))
-        return found
-
-    @property
-    def _prompt(self) -> Problems | None:
-        """The problem that the search names, if it does."""
-        if not self.search.strip():
-            return None
-        assert self.task, "a search needs the run's task"
-        text, run = re.sub(r"=\s*-?\w+\s*$", "", self.search), self.run
-        if not (pair := asking.read_pair(self.task, text)):
-            if operator := asking.operator_in(text):
-                raise NeuroncatError(f"run {run.run} is of {run.operator}, not of {operator}")
-            return None
-        if not asking.in_grid(problem := Problems(self.task, np.array(pair[:1]), np.array(pair[1:]))):
-            raise asking.outside(self.search, run, self.task)
-        return problem
+        found = self.rows("stored_labels", *kept).where(
+            *search.on_labels, *search.on_neurons, column("is_echo") == self.echoes
+        )
+        if search.on_heuristics:
+            rules = select(HEURISTIC).select_from(table("heuristics"))
+            found = found.where(HEURISTIC.in_(rules.where(self._of_run, *search.on_heuristics)))
+        return f"({as_text(found)})"
 
 
 def find_neurons(
-    catalog: Catalog, wanted: NeuronFilter, order: str = "contribution", limit: int = 24, offset: int = 0
+    catalog: Catalog, wanted: NeuronFilter, order: str = "relevance", limit: int = 24, offset: int = 0
 ) -> tuple[Rows, int]:
-    """A page of the matching neurons, each with its first matching label, and how many match in all.
+    """A page of the matching neurons, each with its best matching label, and how many match in all.
 
-    A neuron's contribution is that of its matching labels.
+    Of equal matches the earliest label is the best. A neuron's contribution is that of all its matching labels.
     """
-    if order not in ORDERS:
-        raise NeuroncatError(f"unknown order {order!r}: choose from {', '.join(ORDERS)}")
-    neurons = wanted.rows(
-        "stored_neurons", LAYER, NEURON, *map(column, ("effect", "explained", "direct_logit"))
-    )
-    first = func.min(TURN).label("turn"), func.arg_min(column("explained"), TURN).label("strength")
-    carried = func.sum(column("contribution", Float)).label("contribution")
-    hits = wanted.labels(LAYER, NEURON, carried, *first).group_by(LAYER, NEURON)
-    join = "JOIN" if wanted.asks_for_labels else "LEFT JOIN"
-    by_key = "key DESC NULLS LAST, turn IS NULL, effect DESC, layer, neuron"
     with catalog.session():
-        page = catalog.sql(
-            f"WITH found AS MATERIALIZED (SELECT layer, neuron, turn, effect, contribution, {ORDERS[order]} AS key"
-            f" FROM ({as_text(neurons.where(*wanted.on_neurons))}) {join} ({as_text(hits)}) USING (layer, neuron))"
-            " SELECT total, layer, neuron, turn, contribution FROM (SELECT count(*) AS total FROM found) LEFT JOIN"
-            f" (FROM found ORDER BY {by_key} LIMIT $limit OFFSET $offset) ON true ORDER BY {by_key}",
-            limit=limit,
-            offset=offset,
-        )
-        found = [row for row in page if row["layer"] is not None]
-        members = [Neuron(wanted.place, row["layer"], row["neuron"]) for row in found]
-        rows = describe(catalog, wanted.run, members, [row["turn"] or 1 for row in found])
+        found, total = _hits(catalog, wanted, order, limit, offset)
+        rows = describe(catalog, wanted.run, neurons_in(found), [row["turn"] or 1 for row in found])
     for row, hit in zip(rows, found, strict=True):
         row["contribution"] = hit["contribution"]
-    return rows, page[0]["total"]
+    return rows, total
+
+
+def _hits(
+    catalog: Catalog, wanted: NeuronFilter, order: str, limit: int, offset: int
+) -> tuple[list[Row], int]:
+    if order not in ORDERS:
+        raise NeuroncatError(f"unknown order {order!r}: choose from {', '.join(ORDERS)}")
+    search = wanted.searched(catalog)
+    figures = map(column, ("place", "effect", "explained", "direct_logit"))
+    neurons = wanted.rows("stored_neurons", LAYER, NEURON, *figures).where(*search.on_neurons)
+    join = "JOIN" if search.asks_for_labels else "LEFT JOIN"
+    by_key = "key DESC NULLS LAST, turn IS NULL, effect DESC, layer, neuron"
+    page = catalog.sql(
+        f"""
+        WITH hits AS (
+            SELECT layer, neuron, arg_min(turn, turn - 1e5 * match) AS turn, max(match) AS match,
+                arg_min(explained, turn - 1e5 * match) AS strength, sum(contribution) AS contribution
+            FROM {wanted.labels(search)} GROUP BY layer, neuron
+        ), found AS MATERIALIZED (
+            SELECT place, layer, neuron, turn, effect, contribution, {ORDERS[order]} AS key
+            FROM ({as_text(neurons)}) {join} hits USING (layer, neuron)
+        )
+        SELECT total, place, layer, neuron, turn, contribution FROM (SELECT count(*) AS total FROM found)
+        LEFT JOIN (FROM found ORDER BY {by_key} LIMIT $limit OFFSET $offset) ON true ORDER BY {by_key}
+        """,
+        limit=limit,
+        offset=offset,
+    )
+    return [row for row in page if row["layer"] is not None], page[0]["total"]
 
 
 def describe(
@@ -209,22 +186,24 @@ def grids_of(catalog: Catalog, run: Run, neurons: Sequence[Neuron]) -> dict[Neur
 
 
 def bag_of(catalog: Catalog, wanted: NeuronFilter, limit: int) -> Bag:
-    """The matching neurons with the largest contributions."""
-    check_count(limit, "the limit")
-    if wanted.asks_for_labels:
-        return compose.where(catalog, wanted.condition, wanted.run, wanted.place, limit)
-    rows, _ = find_neurons(catalog, wanted, limit=limit)  # a condition on labels would lose the unlabelled
-    recipe = recipe_of(f"neurons where {wanted.condition}", wanted.place, limit)
-    return compose.of_neurons(catalog, neurons_in(rows), wanted.run, recipe)
-
-
-def extended(bag: Bag, more: Bag) -> Bag:
-    """A union in which the bag keeps its order, and the prompts that it was made for."""
-    union = compose.combine("union", [bag, more]).neurons
-    if len(union) == len(bag):
-        raise NeuroncatError(f"bag {bag.name!r} already has these neurons")
-    neurons = {neuron: union[neuron] for neuron in (*bag.neurons, *more.neurons)}
-    return replace(bag, neurons=neurons, recipe=f"{bag.recipe}; plus {more.recipe}")
+    """The most relevant of the matching neurons, each with its matching labels."""
+    check_count(limit, option("limit"))
+    with catalog.session():
+        search, members = (
+            wanted.searched(catalog),
+            neurons_in(_hits(catalog, wanted, "relevance", limit, 0)[0]),
+        )
+        rows = catalog.sql(
+            f"SELECT position, list(heuristic ORDER BY match DESC, turn) AS texts FROM {wanted.labels(search)}"
+            f" JOIN {listed('place, layer, neuron', members)} USING (layer, neuron) GROUP BY position"
+        )
+    labels = {members[row["position"]]: tuple(row["texts"]) for row in rows}
+    others = replace(wanted, search="").searched(catalog)
+    conditions = [*others.on_heuristics, *others.on_labels, *others.on_neurons]
+    said = [f"search {wanted.search.strip()!r}"] if wanted.search.strip() else []
+    said += [f"where {as_text(and_(true(), *conditions))}"] if conditions or not said else []
+    recipe = recipe_of(", ".join(said), wanted.place, limit)
+    return Bag(wanted.run, {neuron: labels.get(neuron, ()) for neuron in members}, recipe)
 
 
 def neurons_in(rows: Sequence[Row]) -> list[Neuron]:
@@ -232,24 +211,23 @@ def neurons_in(rows: Sequence[Row]) -> list[Neuron]:
 
 
 def find_heuristics(catalog: Catalog, wanted: NeuronFilter) -> Rows:
-    """The heuristics of the matching labels, first those that carry the most lead.
+    """The heuristics of the matching labels, first the best matches, then those that carry the most lead.
 
     Nearly equal rules share a line, as in `heuristic_contributions`, under the matching one that carries most.
     A measurement is of a whole line, so a line that the filter cuts has none.
     """
-    figures = {
-        "labels": func.count(),
-        "best": func.max(column("explained")),
-        "contribution": func.sum(column("contribution")),
-    }
-    counted = wanted.labels(HEURISTIC, *(value.label(name) for name, value in figures.items()))
     return catalog.sql(
         f"""
         WITH lines AS (
             SELECT coalesce(leader, heuristic) AS line, count(*) AS rules, sum(labels)::BIGINT AS labels,
-                first(heuristic ORDER BY leader IS NOT NULL, contribution DESC NULLS LAST, heuristic) AS heuristic,
-                max(best) AS best, sum(contribution) AS contribution
-            FROM ({as_text(counted.group_by(HEURISTIC))})
+                first(heuristic ORDER BY match DESC, leader IS NOT NULL, contribution DESC NULLS LAST, heuristic)
+                    AS heuristic,
+                max(best) AS best, sum(contribution) AS contribution, max(match) AS match
+            FROM (
+                SELECT heuristic, count(*) AS labels, max(explained) AS best, sum(contribution) AS contribution,
+                    max(match) AS match
+                FROM {wanted.labels(wanted.searched(catalog))} GROUP BY heuristic
+            )
             LEFT JOIN (FROM heuristic_leaders WHERE run = $run AND place = $place AND NOT $echoes) USING (heuristic)
             GROUP BY 1
         ), whole AS (
@@ -259,7 +237,7 @@ def find_heuristics(catalog: Catalog, wanted: NeuronFilter) -> Rows:
         SELECT description, heuristic, family, variable, prompts, rules, labels, best, contribution,
             measured, low, high, control
         FROM lines LEFT JOIN whole USING (line, labels) JOIN (FROM heuristics WHERE run = $run) USING (heuristic)
-        ORDER BY contribution DESC NULLS LAST, labels DESC, heuristic
+        ORDER BY match DESC, contribution DESC NULLS LAST, labels DESC, heuristic
         """,
         run=wanted.run.run,
         place=wanted.place,
@@ -271,33 +249,3 @@ def vocabulary(catalog: Catalog, run: Run) -> tuple[list[str], list[str]]:
     """The families and the variables of a run's heuristics."""
     rows = catalog.sql("SELECT DISTINCT family, variable FROM heuristics WHERE run = $run", run=run.run)
     return sorted({row["family"] for row in rows}), sorted({row["variable"] for row in rows})
-
-
-def _neuron_search(text: str) -> list[Condition]:
-    """A condition for "L31 N12", a list of such, "L31" or "N12"; none for other text."""
-    if alone := re.fullmatch(r"\s*(l|layer|n|neuron)\s*(\d{1,9})\s*", text, re.IGNORECASE):
-        return [(LAYER if alone[1][0] in "lL" else NEURON) == int(alone[2])]
-    try:
-        return [tuple_(LAYER, NEURON).in_([neuron[1:] for neuron in compose.parse_neurons(text)])]
-    except NeuroncatError:
-        return []
-
-
-def _heuristic_search(text: str) -> Condition:
-    """A modulus, a number that a range or a value covers, or else words."""
-    text, variable = " ".join(text.lower().split()), column("variable", String)
-    terms = select(HEURISTIC).select_from(table("heuristic_terms"))
-    if modulo := re.fullmatch(r"(a|b|result)? ?(?:mod|modulo|%) ?(\d{1,9})", text):
-        named = variable == modulo[1] if modulo[1] else true()
-        return HEURISTIC.in_(terms.where(column("modulus") == int(modulo[2]), named))
-    if re.fullmatch(r"\d{1,18}", text):
-        number, lo, hi = literal(int(text)), column("lo", Integer), column("hi", Integer)
-        in_range = and_(
-            number.between(func.coalesce(lo, number), func.coalesce(hi, number)),
-            func.coalesce(lo, hi).is_not(None),
-        )
-        covers = or_(in_range, func.list_contains(column("among"), number))
-        return HEURISTIC.in_(terms.where(variable.in_(PLAIN_VARIABLES), covers))
-    return func.contains(
-        func.lower(func.concat_ws("; ", column("description"), HEURISTIC, column("family"))), text
-    )

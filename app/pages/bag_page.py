@@ -7,12 +7,12 @@ from typing import Any, get_args
 import streamlit as st
 
 from neuroncat.app import figures
-from neuroncat.app.pages import address, cards, jobs, parts, saving
+from neuroncat.app.pages import address, bag_edits, cards, jobs, parts, saving
 from neuroncat.app.pages.parts import code, link, number, percent
 from neuroncat.app.pages.terms import TERMS
 from neuroncat.app.pages.view import View
 from neuroncat.catalog import bags, browse, compose
-from neuroncat.catalog.bags import Bag, designs
+from neuroncat.catalog.bags import Bag, designs, editing
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.export import SUFFIXES, export
 from neuroncat.catalog.store import console
@@ -22,7 +22,12 @@ OF_BAG = ("bag",)  # what the page's other parameters follow
 FORMATS = {"json": "JSON", "csv": "CSV", "neuronpedia": "Neuronpedia", "transformer-lens": "TransformerLens"}
 # Each way to compose from text: its field's label, an example, its function, and the view that typed SQL reads.
 WAYS = {
-    "For some prompts": ("A SQL condition on `prompts`", "result % 10 = 3", compose.for_prompts, "prompts"),
+    "For some prompts": (
+        "A condition, in words or in SQL on `prompts`",
+        "ends in 3",
+        compose.for_prompts,
+        "prompts",
+    ),
     "By label": ("A SQL condition on `neuron_labels`", "family = 'modulo'", compose.where, "neuron_labels"),
     "For one prompt": ("A problem", "36 + 59", compose.for_prompt, None),
 }
@@ -37,10 +42,13 @@ def show(view: View) -> None:
     if not names:
         parts.notice("This catalog has no bags yet.")
         return
-    chooser, _, remover = st.columns([4, 5, 1.4], vertical_alignment="bottom")
+    if (asked := address.parameter("bag", names[-1], follows=())) not in names:
+        bags.load_bag(view.catalog, asked)  # an earlier edition, or else it says which bags there are
+        names = [*names, asked]
+    chooser, editor, remover = st.columns([6, 1.4, 1.4], vertical_alignment="bottom")
     with view.catalog.session():
         with chooser:
-            bag = bags.load_bag(view.catalog, address.choice("Bag", "bag", names, names[-1], follows=()))
+            bag = bags.load_bag(view.catalog, address.choice("Bag", "bag", names, follows=()))
         view = replace(view, run=bag.run, place=next(iter(bag.neurons)).place)
         parts.subject(run=bag.run.run, bag=bag.name)
         done = designs.list_ablations(view.catalog, bag.name)
@@ -55,9 +63,9 @@ def show(view: View) -> None:
             parts.facts(
                 {"Neurons": f"{len(bag):,}", "Heuristics": f"{len(bag.heuristics):,}", "Run": bag.run.run}
             )
-            parts.note(
-                "Recipe: ", code(bag.recipe), " ", link(view.link("bags", bag=bag.name), "Link to this bag")
-            )
+            if bag.note:
+                parts.notice(bag.note, kind="info written")
+            parts.note("Recipe: ", code(bag.recipe))
             _downloads(view, bag, any(row["run"] == bag.run.run for row in done))
         parts.section("Its neurons", "The most important first, each with the label that brought it in.")
         first = (address.page_number(OF_BAG) - 1) * GALLERY
@@ -69,15 +77,25 @@ def show(view: View) -> None:
             "Ablation",
             "If the bag does its job, removing it hurts the matching prompts more than removing either control does.",
         )
+        _editions(view, bag)
         _results(view, done)
     if not view.read_only:
         _ablate(view, bag)
-        own = hash(bag.name)  # in the keys, so that a second click cannot delete the bag that is shown next
-        with remover, st.popover("Delete", icon=":material/delete:", width="stretch", key=f"ask-{own}"):
-            if st.button("Delete this bag and its results", key=f"delete-{own}"):
-                bags.delete_bag(view.catalog, bag.name)
-                address.go(view.link("bags"))
-                st.rerun()
+        with editor:
+            bag_edits.edit_bag(view, bag)
+        with remover:
+            bag_edits.delete_bag(view, bag)
+
+
+def _editions(view: View, bag: Bag) -> None:
+    if bag.edited_into:
+        today = link(view.link("bags", bag=bag.edited_into), bag.edited_into)
+        parts.notice(
+            "This is an earlier edition of ", today, ", kept for the results that were measured on it."
+        )
+    for row in editing.editions(view.catalog, bag.name):
+        edition = link(view.link("bags", bag=row["bag"]), row["bag"])
+        parts.note(f"Results from when it had {saving.counted(row['neurons'], view)}: ", edition, ".")
 
 
 def _compose(view: View, names: list[str]) -> None:

@@ -1,6 +1,7 @@
 """Neurons, labels and prompts as pages show them: in words, as links, and as a gallery of grids."""
 
 from collections.abc import Callable, Sequence
+from textwrap import shorten
 from urllib.parse import quote
 
 import streamlit as st
@@ -10,6 +11,7 @@ from neuroncat.app.pages.parts import link, number, percent, tag
 from neuroncat.app.pages.view import View
 from neuroncat.catalog.browse import grids_of, neurons_in
 from neuroncat.catalog.folds import folded
+from neuroncat.catalog.neuron_notes import notes_of
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.rows import Row
 from neuroncat.catalog.tasks.task import Problems
@@ -84,11 +86,12 @@ def gallery(
     """A card for each row of `browse.describe`, which opens its neuron."""
     neurons = neurons_in(rows)
     grids = grids_of(view.catalog, view.run, neurons)
-    cards = []
+    notes, cards = notes_of(view.catalog, view.run), []
     for neuron, row in zip(neurons, rows, strict=True):
         place, layer, index = neuron
         name = neuron_name(layer, index) + ("" if place == view.place else f", place {place}")
         drawn = picture(view, grids.get(neuron), f"The grid of {name}")
         words = tag("b", name), tag("span", label_words(row)), tag("span", footer(row), kind="quiet")
-        cards.append(link(view.neuron_link(layer, index, place=place), drawn, *words, kind="card"))
+        note = tag("i", shorten(notes[layer, index], 80, placeholder="…")) if (layer, index) in notes else ""
+        cards.append(link(view.neuron_link(layer, index, place=place), drawn, *words, note, kind="card"))
     st.html(tag("div", *cards, kind="gallery"))

@@ -16,8 +16,9 @@ from neuroncat.catalog.store.rows import Rows
 SIZES = {"Gallery": 24, "Table": 200}
 FILTERS = ("run", "place", "search", "family", "variable", "echoes", "layers", "strength", "primary", "grids")
 SEARCH = (
-    "`L31 N12` or `L31`: those neurons. `mod 10`: rules with that modulus. `150`: ranges and values that cover it. "
-    "`36 + 59`: labels that are active on it. Anything else: rules with those words."
+    "`ends in 7`, a card's words or SQL: rules that cover those prompts, the closest first. `L31 N12` or `L31`: those "
+    "neurons. `mod 10`: rules with that modulus. `150`: ranges and values that cover it. `36 + 59`: labels that are "
+    "active on it. Anything else: rules with those words."
 )
 
 
@@ -59,9 +60,11 @@ def show(view: View) -> None:
 def heuristic_filter(view: View) -> NeuronFilter:
     """Search, family, variable and echoes, in a row."""
     families, variables = remembered(browse.vocabulary, view.catalog, view.run)
-    left, middle, right, last = st.columns([5, 3, 3, 1.6], vertical_alignment="bottom")
+    left, middle, right, last = st.columns([5, 3, 3, 2], vertical_alignment="bottom")
     with left:
-        search = address.text("Search", "search", placeholder="L31 N12, mod 10, 150, 36 + 59", help=SEARCH)
+        search = address.text(
+            "Search", "search", placeholder="ends in 7, L31 N12, mod 10, 36 + 59", help=SEARCH
+        )
     with middle:
         family = address.choices("Family", "family", families, placeholder="Any", help=TERMS["family"])
     with right:
@@ -77,7 +80,6 @@ def heuristic_filter(view: View) -> NeuronFilter:
         variables=tuple(variable),
         search=search,
         echoes=echoes,
-        task=view.catalog.task(view.run),
     )
 
 
@@ -154,7 +156,7 @@ def _bag(view: View, wanted: NeuronFilter, selected: dict[Neuron, str | None]) -
         members = {neuron: (label,) if label else () for neuron, label in selected.items()}
         saving.save_form(view, "ticked", lambda: Bag(view.run, members, "a list of neurons"))
     else:
-        parts.note("From the matching neurons with the largest contributions.")
+        parts.note("From the best matches, the largest contributions first.")
         saving.save_form(
             view,
             "filtered",

@@ -119,6 +119,8 @@ def frame(show: Callable[[View], None], catalog: Catalog, read_only: bool) -> No
         if runs := remembered(Catalog.runs, catalog) if catalog.path.exists() else []:
             run, place = choose(catalog, runs)
             parts.subject(run=run.run, place=place)
+            if show is not overview_page.show and (lacking := remembered(Catalog.left_out, catalog, run)):
+                parts.notice(lacking)
             show(View(catalog, run, place, read_only, choose_fold(catalog, run)))
         elif not catalog.path.exists() or not list_studies(catalog):
             welcome(catalog, read_only)
@@ -140,6 +142,8 @@ def frame(show: Callable[[View], None], catalog: Catalog, read_only: bool) -> No
         else:
             parts.failure(error)
             way_out(here, runs or [])
+    if not here.destination and (done := st.session_state.pop("confirmation", None)):
+        parts.notice(done, kind="done")
     with watcher:
         watch(catalog, seen, time.monotonic())
 

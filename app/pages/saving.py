@@ -1,4 +1,4 @@
-"""The form that saves neurons as a bag, wherever they were chosen."""
+"""Changing the catalog from a page, and the form that saves neurons as a bag, wherever they were chosen."""
 
 from collections.abc import Callable
 
@@ -6,9 +6,25 @@ import streamlit as st
 
 from neuroncat.app.pages import address, parts
 from neuroncat.app.pages.view import View, remembered
-from neuroncat.catalog import bags, browse, compose
-from neuroncat.catalog.bags import Bag
+from neuroncat.catalog import bags, compose
+from neuroncat.catalog.bags import Bag, editing
 from neuroncat.catalog.errors import NeuroncatError
+
+
+def attempt(change: Callable[[], tuple[str, str | None]]) -> None:
+    """Makes a change, which gives its confirmation and the link to open, if any; or says why it cannot be made."""
+    try:
+        st.session_state["confirmation"], link = change()
+    except NeuroncatError as error:
+        parts.failure(error)
+    else:
+        if link:
+            address.go(link)
+        st.rerun()
+
+
+def counted(count: int, view: View) -> str:
+    return f"{count:,} {view.run.unit}{'s' * (count != 1)}"
 
 
 def limit_input(key: str) -> int:
@@ -25,19 +41,21 @@ def save_form(
             fields()
         name, existing = st.text_input("Bag name", key=f"{key}-name").strip(), None
         if own := [row["bag"] for row in saved if row["run"] == view.run.run]:
-            label = "Or add to a bag, which drops its results"
+            label = "Or add to a bag"
             existing = st.selectbox(label, own, index=None, placeholder="None", key=f"{key}-existing")
         if not st.form_submit_button("Save bag", type="primary"):
             return
-    try:
+
+    def save() -> tuple[str, str]:
         if bool(name) == bool(existing):
             raise NeuroncatError("give a name for a new bag, or else choose one to add to")
         if name in [row["bag"] for row in saved]:
             raise NeuroncatError(f"there is a bag named {name!r}: pick another name, or add to it")
-        bag = browse.extended(bags.load_bag(catalog, existing), make()) if existing else make()
-        bag = bags.save_bag(catalog, existing or name, bag, overwrite=bool(existing))
-    except NeuroncatError as error:
-        parts.failure(error)
-    else:
-        address.go(view.link("bags", bag=bag.name))
-        st.rerun()
+        bag = (
+            editing.add_neurons(catalog, existing, make())
+            if existing
+            else bags.save_bag(catalog, name, make())
+        )
+        return f"Saved bag {bag.name}, with {counted(len(bag), view)}.", view.link("bags", bag=bag.name)
+
+    attempt(save)

@@ -12,12 +12,15 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from importlib import import_module
+from itertools import chain, islice
 
 import psutil
 
+from neuroncat.catalog import phrases
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.store import schema
+from neuroncat.catalog.store import file, schema
 from neuroncat.catalog.store.literals import quoted
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows
@@ -55,15 +58,17 @@ def query(catalog: Catalog, text: str, limits: Limits = LIMITS) -> tuple[Rows, b
     if isinstance(answer, str):
         raise NeuroncatError(answer)
     columns, rows = answer
-    return Rows(rows[: limits.rows], columns), len(rows) > limits.rows
+    kept = (dict(zip(columns, row, strict=True)) for row in rows[: limits.rows])
+    return Rows(kept, columns), len(rows) > limits.rows
 
 
 def try_condition(catalog: Catalog, condition: str, view: str, run: str) -> None:
     """Raises if a typed condition on a view is invalid or runs away, before it is used in this process."""
-    query(
-        catalog,
-        f"SELECT count(*) FROM (FROM {view} WHERE run = {quoted(run)}) AS {view} WHERE ({condition}\n)",
-    )
+    if view == "prompts" and phrases.is_plain(condition := phrases.as_sql(condition, catalog.task(run))):
+        catalog.matching(condition, run)
+    else:
+        rows = f"(FROM {view} WHERE run = {quoted(run)}) AS {view}"
+        query(catalog, f"SELECT count(*) FROM {rows} WHERE ({condition}\n)")
 
 
 def prepare() -> None:
@@ -115,19 +120,25 @@ def _wait(process: subprocess.Popen[str], request: str, limits: Limits) -> str:
     raise NeuroncatError(f"the query was stopped: it takes more than {limits.seconds:g} seconds")
 
 
+def _as_json(value: object) -> object:
+    return float(value) if isinstance(value, Decimal) else str(value)
+
+
 def _answer() -> str:
     """A message, or the columns and the rows, as JSON."""
     for module in ("duckdb_sqlalchemy", "pandas"):  # DuckDB imports pandas when it first binds a parameter
         import_module(module)
     request = json.loads(sys.stdin.readline())
     faulthandler.dump_traceback_later(request["seconds"] + 5, exit=True)  # in case the app itself was killed
+    file.PATIENCE_SECONDS = request["seconds"] / 2  # so that a busy file is not taken for a slow query
     try:
-        rows = Catalog(request["path"]).sql(
-            "FROM query($text) LIMIT $rows", text=request["text"], rows=request["rows"] + 1
-        )
+        with Catalog(request["path"]).stream(request["text"]) as stream:
+            rows = list(islice(chain.from_iterable(stream.pages()[1]), request["rows"] + 1))
     except NeuroncatError as error:
         return json.dumps(str(error))
-    answer = f"[{json.dumps(rows.columns)}, {rows.to_json()}]"
+    answer = json.dumps(
+        [stream.columns, rows], default=_as_json
+    )  # unlike standard JSON, it has NaN and infinity
     if len(answer) > request["characters"]:
         return json.dumps(f"the result is too large to show: over {request['characters']:,} characters")
     return answer

@@ -52,7 +52,7 @@ def test_a_filter_lists_each_neuron_once_with_its_first_matching_label(shared_ca
             first.setdefault(neuron := (label["layer"], label["neuron"]), label["heuristic"])
             carried[neuron] += label["contribution"]
     expected = {neuron: first[neuron] for neuron, _ in carried.most_common()}
-    wanted = NeuronFilter(shared_catalog.run(), task=shared_catalog.task(), **fields)
+    wanted = NeuronFilter(shared_catalog.run(), **fields)
     rows, total = find_neurons(shared_catalog, wanted, limit=1000)
     assert 0 < total == len(expected) < 96
     assert [((row["layer"], row["neuron"]), row["heuristic"]) for row in rows] == list(expected.items())
@@ -69,7 +69,9 @@ def test_pages_follow_one_another_in_order(shared_catalog, order):
     rows = [row for page, _ in pages for row in page]
     assert {total for _, total in pages} == {96} and len(set(browse.neurons_in(rows))) == 96
     keys = [
-        -48 * row["layer"] - row["neuron"] if order == "position" else row[order.replace(" ", "_")]
+        -48 * row["layer"] - row["neuron"]
+        if order == "position"
+        else row[order.replace(" ", "_").replace("relevance", "contribution")]
         for row in rows
     ]
     assert keys == sorted(keys, key=lambda key: np.inf if key is None else -key)
@@ -79,26 +81,19 @@ def test_pages_follow_one_another_in_order(shared_catalog, order):
     ("text", "count"), [("L1 N7", 1), ("1:7, 0:3", 2), ("l1", 48), ("N7", 2), ("L9 N1", 0), ("it's; --", 0)]
 )
 def test_searching_for_neurons(shared_catalog, text, count):
-    assert (
-        find_neurons(
-            shared_catalog, NeuronFilter(shared_catalog.run(), search=text, task=shared_catalog.task())
-        )[1]
-        == count
-    )
+    assert find_neurons(shared_catalog, NeuronFilter(shared_catalog.run(), search=text))[1] == count
 
 
 def test_a_bag_of_every_listed_neuron_keeps_the_unlabelled(catalog):
     with catalog.session(write=True) as connection:
         connection.exec_driver_sql("DELETE FROM stored_labels WHERE neuron = 7")
-    bag = browse.bag_of(catalog, NeuronFilter(catalog.run(), search="L1", task=catalog.task()), 100)
+    bag = browse.bag_of(catalog, NeuronFilter(catalog.run(), search="L1"), 100)
     assert len(bag) == 48 and bag.neurons[0, 1, 7] == ()
 
 
 def test_a_prompt_of_another_operator_is_refused(shared_catalog):
     with pytest.raises(NeuroncatError, match="is of add, not of mul"):
-        find_neurons(
-            shared_catalog, NeuronFilter(shared_catalog.run(), search="6 x 7", task=shared_catalog.task())
-        )
+        find_neurons(shared_catalog, NeuronFilter(shared_catalog.run(), search="6 x 7"))
 
 
 def test_the_heuristics_are_the_lines_of_the_ranking_and_a_filter_cuts_them(shared_catalog):

@@ -53,9 +53,7 @@ def test_a_prompt_matches_the_neurons_that_fire_on_it(known, a, b):
 
     firing, prompt = {name for name in FIRING if NEURONS[name](a, b, "")}, f"{a} + {b}"
     assert among(compose.for_prompt(known, prompt, limit=1000).neurons) == firing
-    found, _ = browse.find_neurons(
-        known, browse.NeuronFilter(known.run(), search=prompt, task=known.task()), limit=1000
-    )
+    found, _ = browse.find_neurons(known, browse.NeuronFilter(known.run(), search=prompt), limit=1000)
     assert among(browse.neurons_in(found)) == firing
     explanation = explain(known, prompt)
     grouped = breakdown.break_down(known, explanation)
