@@ -18,9 +18,9 @@ from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run
 
 TURN = column("turn", Integer)
-# Each order's key, largest first. Relevance is the best match of a search, then the contribution.
+# Each order's key, largest first. Relevance is the contribution, unless a search has better and worse matches.
 ORDERS = {
-    "relevance": "[coalesce(match, 0), coalesce(contribution, '-inf')]",
+    "relevance": "[match, strength]",
     "contribution": "contribution",
     "effect": "effect",
     "strength": "strength",
@@ -115,6 +115,7 @@ def _hits(
     if order not in ORDERS:
         raise NeuroncatError(f"unknown order {order!r}: choose from {', '.join(ORDERS)}")
     search = wanted.searched(catalog)
+    key = ORDERS["contribution" if order == "relevance" and not search.matches else order]
     figures = map(column, ("place", "effect", "explained", "direct_logit"))
     neurons = wanted.rows("stored_neurons", LAYER, NEURON, *figures).where(*search.on_neurons)
     join = "JOIN" if search.asks_for_labels else "LEFT JOIN"
@@ -126,7 +127,7 @@ def _hits(
                 arg_min(explained, turn - 1e5 * match) AS strength, sum(contribution) AS contribution
             FROM {wanted.labels(search)} GROUP BY layer, neuron
         ), found AS MATERIALIZED (
-            SELECT place, layer, neuron, turn, effect, contribution, {ORDERS[order]} AS key
+            SELECT place, layer, neuron, turn, effect, contribution, {key} AS key
             FROM ({as_text(neurons)}) {join} hits USING (layer, neuron)
         )
         SELECT total, place, layer, neuron, turn, contribution FROM (SELECT count(*) AS total FROM found)

@@ -156,7 +156,7 @@ def _bag(view: View, wanted: NeuronFilter, selected: dict[Neuron, str | None]) -
         members = {neuron: (label,) if label else () for neuron, label in selected.items()}
         saving.save_form(view, "ticked", lambda: Bag(view.run, members, "a list of neurons"))
     else:
-        parts.note("From the best matches, the largest contributions first.")
+        parts.note("From the most relevant of the matching neurons.")
         saving.save_form(
             view,
             "filtered",

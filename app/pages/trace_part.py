@@ -43,7 +43,7 @@ def show(view: View, prompt: str) -> Trace | None:
 
 def buttons(view: View, trace: Trace) -> None:
     """Call it outside a catalog session: saving a bag needs the file to itself."""
-    name = f"trace {trace.prompt} place {trace.place}"
+    name = parts.file_name(view.run.run, f"place {trace.place}", trace.prompt, "trace")
     with st.container(horizontal=True):
         parts.download(
             "SVG", lambda: trace_svg(view.catalog, trace, grid_fold=view.fold), f"{name}.svg", key="trace-svg"

@@ -32,6 +32,9 @@ class Limits:
     megabytes: int = 1000
     rows: int = 10_000
     characters: int = 20_000_000
+    waiting: float = (
+        4  # seconds for a busy file; fewer than `seconds`, so that it is not taken for a slow query
+    )
 
 
 LIMITS = Limits()
@@ -45,6 +48,7 @@ def query(catalog: Catalog, text: str, limits: Limits = LIMITS) -> tuple[Rows, b
         "path": str(catalog.path.resolve()),
         "text": text,
         "rows": limits.rows,
+        "waiting": limits.waiting,
         "seconds": limits.seconds,
         "characters": limits.characters,
     }
@@ -130,7 +134,7 @@ def _answer() -> str:
         import_module(module)
     request = json.loads(sys.stdin.readline())
     faulthandler.dump_traceback_later(request["seconds"] + 5, exit=True)  # in case the app itself was killed
-    file.PATIENCE_SECONDS = request["seconds"] / 2  # so that a busy file is not taken for a slow query
+    file.PATIENCE_SECONDS = request["waiting"]
     try:
         with Catalog(request["path"]).stream(request["text"]) as stream:
             rows = list(islice(chain.from_iterable(stream.pages()[1]), request["rows"] + 1))

@@ -14,7 +14,8 @@ import duckdb
 import numpy as np
 from sqlalchemy import Connection
 
-from neuroncat.catalog.errors import NeuroncatError, StaleError, option
+from neuroncat.catalog import phrases
+from neuroncat.catalog.errors import NeuroncatError, StaleError, first_line, option
 from neuroncat.catalog.heuristics import Heuristic, from_term_rows
 from neuroncat.catalog.heuristics.labels import Fit, Label
 from neuroncat.catalog.store import file, schema
@@ -164,21 +165,25 @@ class Catalog:
         return np.column_stack([*found.values()])[:, 1:]
 
     def matching(self, condition: str, run: RunName = None) -> np.ndarray:
-        """Which of `problems(run)` meet a SQL condition on `prompts`."""
-        self.check_condition(condition, "prompts", "result % 10 = 3")
-        query = (
-            f"SELECT coalesce(({condition}\n), false) AS holds FROM prompts WHERE run = $run ORDER BY a, b"
-        )
-        found = self.arrays(query, run=(run := self.run(run)).run)["holds"]
+        """Which of `problems(run)` meet a condition: a phrase such as "ends in 3", or SQL on `prompts`."""
+        sql = phrases.as_sql(condition, self.task(run := self.run(run)))
+        self.check_condition(sql, "prompts", "ends in 3", "result % 10 = 3")
+        query = f"SELECT coalesce(({sql}\n), false) AS holds FROM prompts WHERE run = $run ORDER BY a, b"
+        found = self.arrays(query, run=run.run)["holds"]
         if len(found) != run.prompts:
             raise NeuroncatError(f"{condition!r} is not a condition on each prompt by itself")
         return found
 
-    def check_condition(self, condition: str, view: str, example: str) -> None:
+    def check_condition(self, condition: str, view: str, *examples: str) -> None:
         """SQL would take a number, such as `layer % 2`, for true."""
-        found = self.sql(f"DESCRIBE SELECT ({condition}\n) FROM {view}")
+        refusal = f"{condition!r} is not a condition on {view}, such as {' or '.join(map(repr, examples))}"
+        with self.session():
+            try:
+                found = self.sql(f"DESCRIBE SELECT ({condition}\n) FROM {view}")
+            except duckdb.ParserException as error:
+                raise NeuroncatError(f"{refusal}: {first_line(error)}") from error
         if [row["column_type"] for row in found] != ["BOOLEAN"]:
-            raise NeuroncatError(f"{condition!r} is not a condition on {view}, such as {example!r}")
+            raise NeuroncatError(refusal)
 
     def heuristics(self, run: RunName = None, texts: Sequence[str] | None = None) -> dict[str, Heuristic]:
         """The run's heuristics, or those named, by their text. They are rebuilt from the stored terms."""

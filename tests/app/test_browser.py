@@ -180,6 +180,7 @@ def test_filter_open_a_neuron_build_a_bag_and_download_it(tab, catalog):
     tab.get_by_role("textbox", name="Bag name").fill("🎒")
     tab.get_by_role("button", name="Save bag").click()
     settle(tab, "Bags")
+    expect(tab.locator(".nc-done")).to_have_text(f"Saved bag 🎒, with {len(expected)} neurons.")
     name, text = downloaded(tab, tab.get_by_role("button", name="JSON"))
     assert name == "tiny-bag.json" and text == export(catalog, load_bag(catalog, "🎒"))
     assert [(0, row["layer"], row["neuron"]) for row in json.loads(text)["neurons"]] == list(expected.neurons)
@@ -190,10 +191,12 @@ def test_a_button_acts_on_what_is_on_the_screen(tab, catalog):
     follow(tab, "/bags", "Bags")
     has_address(tab, run="tiny", place="0", bag="shown")
     save_bag(catalog, "later", compose.where(catalog, "layer = 0", limit=3))
-    tab.get_by_role("textbox", name="Matching prompts").fill("a < 5")
+    tab.get_by_role("textbox", name="Matching prompts").fill("a is below 5")
     tab.get_by_role("button", name="Ablate").click()  # it follows at once on the change of the field
     expect(tab.get_by_text("Accuracy after ablation")).to_be_visible(timeout=180_000)
-    assert catalog.sql("SELECT bag, matching FROM ablations") == [{"bag": "shown", "matching": "a < 5"}]
+    assert catalog.sql("SELECT bag, matching FROM ablations") == [
+        {"bag": "shown", "matching": "a is below 5"}
+    ]
 
 
 def test_back_the_sidebar_and_a_reload_keep_the_place(tab):
@@ -219,7 +222,9 @@ def test_back_the_sidebar_and_a_reload_keep_the_place(tab):
 
     follow(tab, "/neurons?as=Table", "Neurons")
     table = tab.locator(".dvn-scroller")
-    table.click(position={"x": 70, "y": 17}, delay=50)
+    table.hover(position={"x": 50, "y": 17})
+    expect(tab.locator("[data-testid=glide-cell-1-0]")).to_be_attached()
+    table.click(position={"x": 55, "y": 17}, delay=50)
     has_address(tab, sort="position")
     settle(tab, "Neurons")
     table.click(position={"x": 17, "y": 35 * 2.5}, delay=50)

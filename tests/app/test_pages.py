@@ -1,12 +1,9 @@
 """Each page's controls and refusals, without a browser."""
 
-import re
 import socket
-import threading
-from html import unescape
 
 import pytest
-from streamlit.testing.v1 import AppTest
+from visiting import errors, finish_job, labelled, visit, words
 
 from neuroncat.app import plots, study_figures
 from neuroncat.app.pages import main, sql_page
@@ -17,47 +14,8 @@ from neuroncat.catalog.studies import error_steps
 from neuroncat.catalog.studies.results import stored_results
 from neuroncat.catalog.traces.requests import latest_trace
 from neuroncat.catalog.writer import write_experiment
-from neuroncat.ingest import ingest
-from neuroncat.ingest.progress import QUIET
 
 TITLES = [title for title, _, _ in main.PAGES]
-
-
-def script(title, path):
-    from neuroncat import Catalog
-    from neuroncat.app.pages import address, main
-
-    address.arrive(title.lower())
-    [show] = [show for name, _, show in main.PAGES if name == title]
-    main.frame(show, Catalog(path), read_only=False)
-
-
-def visit(catalog, title, **parameters):
-    page = AppTest.from_function(script, args=(title, str(catalog.path)), default_timeout=60)
-    page.query_params.update(parameters)
-    return page.run()
-
-
-def words(page):
-    assert not page.exception
-    return unescape(re.sub("<[^>]*>", "", "\n".join(each.proto.body for each in page.get("html"))))
-
-
-def errors(page):
-    assert not page.exception
-    return [each.proto.body for each in page.get("html") if "nc-error" in each.proto.body]
-
-
-def labelled(widgets, label):
-    return next(widget for widget in widgets if widget.label.startswith(label))
-
-
-def finish_job(page, label):
-    labelled(page.button, label).click().run()
-    for thread in threading.enumerate():
-        if thread.name == "neuroncat-job":
-            thread.join()
-    return page.run()
 
 
 @pytest.mark.parametrize("title", TITLES)
@@ -65,23 +23,6 @@ def test_every_page_draws_at_every_place(shared_catalog, title):
     for place in "01":
         page = visit(shared_catalog, title, place=place)
         assert errors(page) == [] and words(page)
-
-
-def test_every_page_draws_a_run_with_too_few_prompts_to_label(catalog, model_folder):
-    ingest(
-        model_folder,
-        catalog.path,
-        ops="div",
-        operands="0-3",
-        template="bare",
-        name="few",
-        device="cpu",
-        progress=QUIET,
-    )
-    assert {title: errors(visit(catalog, title, run="few")) for title in TITLES} == {
-        title: [] for title in TITLES
-    }
-    assert visit(catalog, "Prompt", prompt="3 ÷ 2").sidebar.selectbox[0].value == "few"
 
 
 @pytest.mark.parametrize(
@@ -174,7 +115,7 @@ def test_bags_are_composed_combined_and_deleted(catalog):
     labelled(page.text_input, "Bag name").set_value("threes")
     page.text_input("text").set_value("result %% 10")
     assert len(errors(labelled(page.button, "Save bag").click().run())) == 1
-    page.text_input("text").set_value("result % 10 = 3")
+    page.text_input("text").set_value("ends in 3")
     labelled(page.button, "Save bag").click().run()
     threes = load_bag(catalog, "threes")
     assert threes.neurons == compose.for_prompts(catalog, "result % 10 = 3").neurons

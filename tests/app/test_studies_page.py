@@ -1,5 +1,5 @@
 import tiny
-from streamlit.testing.v1 import AppTest
+import visiting
 
 from neuroncat import Catalog
 from neuroncat.ingest import ingest
@@ -7,21 +7,10 @@ from neuroncat.ingest.progress import QUIET
 from neuroncat.ingest.studies import study
 
 
-def script(path):
-    from neuroncat import Catalog
-    from neuroncat.app.pages import address, main, study_page
-
-    address.arrive("studies")
-    main.frame(study_page.show, Catalog(path), read_only=False)
-
-
 def visit(catalog, **parameters):
-    page = AppTest.from_function(script, args=(str(catalog.path),), default_timeout=60)
-    page.query_params.update(parameters)
-    assert not page.run().exception
-    text = "".join(each.proto.body for each in page.get("html"))
-    assert "nc-error" not in text
-    return text, len(page.get("plotly_chart"))
+    page = visiting.visit(catalog, "Studies", **parameters)
+    assert visiting.errors(page) == []
+    return "".join(each.proto.body for each in page.get("html")), len(page.get("plotly_chart"))
 
 
 def test_the_page_shows_each_kind_of_result_and_a_comparison(catalog):
@@ -45,3 +34,4 @@ def test_a_catalog_without_runs_shows_its_results_on_pairs(tmp_path, model_folde
     [result] = study(catalog, "path-patching", pairs=tmp_path / "p.csv", model=model_folder, progress=QUIET)
     text, drawn = visit(catalog)
     assert drawn == 2 and result.study.control in text
+    assert visiting.visit(catalog, "SQL").text_area[0].label == "Query"

@@ -14,7 +14,7 @@ RULES = [*(Residues("result", 10, each) for each in ENDINGS), Residues("a", 10, 
 
 @pytest.fixture
 def planted(catalog):
-    """At place 0, neuron n of layer 0 has only the label RULES[n]. The later ones carry more."""
+    """At place 0, neuron n of layer 0 has only the label RULES[n]. The later ones are stronger."""
     [label] = catalog.sql("FROM stored_labels WHERE place = 0 AND turn = 1 AND NOT is_echo LIMIT 1")
     with catalog.session(write=True) as connection:
         for name in ("stored_labels", "heuristics", "stored_terms"):
@@ -25,7 +25,12 @@ def planted(catalog):
             insert(
                 connection,
                 "stored_labels",
-                [label | named | sign | {"layer": 0, "neuron": neuron, "contribution": neuron}],
+                [
+                    label
+                    | named
+                    | sign
+                    | {"layer": 0, "neuron": neuron, "contribution": neuron, "explained": neuron / 10}
+                ],
             )
             insert(connection, "stored_terms", [rule.row | named | {"term": 0}])
             about = {"family": "some", "variable": rule.variable, "description": rule.english, "prompts": 1}
@@ -48,8 +53,8 @@ def test_a_condition_finds_the_rules_that_cover_its_prompts_best_first(planted):
     ]
     bag = browse.bag_of(planted, wanted, 2)
     assert list(bag.neurons.values()) == [(RULES[3].sql,), (RULES[0].sql,)] and "ends in 7" in bag.recipe
-    with pytest.raises(NeuroncatError, match="yntax"):
-        found(planted, "result %% = 7")
+    with pytest.raises(NeuroncatError, match="not a condition on prompts, such as .ends in 3."):
+        found(planted, "result = = 7")
 
 
 def test_a_match_is_a_correlation_and_a_cards_words_find_it(shared_catalog):

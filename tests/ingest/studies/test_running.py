@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import tiny
+from visiting import tables_offered
 
 from neuroncat import Catalog, NeuroncatError
 from neuroncat.app.report import report_html
@@ -13,7 +14,7 @@ from neuroncat.app.study_figures import figures
 from neuroncat.catalog.compare import compare
 from neuroncat.catalog.merge import merge
 from neuroncat.catalog.studies.plans import STUDIES
-from neuroncat.catalog.studies.results import TABLES, list_studies
+from neuroncat.catalog.studies.results import TABLES, list_studies, stored_results
 from neuroncat.catalog.tasks.pairs import COLUMNS
 from neuroncat.catalog.writer import delete_run
 from neuroncat.ingest.model.loading import Source
@@ -48,6 +49,20 @@ def test_all_stores_every_study_and_one_report_and_a_repeat_only_reads(
         " AND measure != 'share by source' ORDER BY 1"
     )
     assert [row["condition"] for row in adding.sql(lacking)] == ["MLPs", "embedding and biases"]
+
+    for result in stored_results(adding, "adder").values():
+        offered = tables_offered(adding, "Studies", study=result.experiment)
+        assert len(offered) == len(figures(result)) and all(offered.values())
+        assert all(name.startswith(f"adder-{result.study.name}-") for name in offered)
+        if rows := offered.get("adder-sources-share-by-source.csv"):
+            shares = [
+                row["value"] for row in result.tables["study_results"] if row["measure"] == "share by source"
+            ]
+            assert [
+                float(row["share by source"]) for row in rows if row.get("series") in (None, "measured")
+            ] == shares
+            checked_shares = True
+    assert checked_shares
 
     stored = contents(adding)
     forbid_loading()
