@@ -6,10 +6,10 @@ import numpy as np
 import streamlit as st
 
 from neuroncat.app import figures
-from neuroncat.app.pages import address, cards, edge_parts, jobs, parts, saving
+from neuroncat.app.pages import address, bag_edits, cards, edge_parts, jobs, parts, saving
 from neuroncat.app.pages.parts import code, link, number, percent, term
 from neuroncat.app.pages.view import View, remembered
-from neuroncat.catalog import browse, compose, summary, survey
+from neuroncat.catalog import browse, compose, neuron_notes, summary, survey
 from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.heuristics.vocabulary import PLAIN_VARIABLES
@@ -21,7 +21,7 @@ MODULI = (*range(2, 14), 15, 20, 25, 50, 100)
 
 
 def show(view: View) -> None:
-    heading, finder, keeper = st.columns([7, 2, 2], vertical_alignment="center")
+    heading, finder, keeper, annotator = st.columns([6, 2, 2, 1.5], vertical_alignment="center")
     with view.catalog.session():
         with finder:
             chosen = _chosen(view)
@@ -30,6 +30,8 @@ def show(view: View) -> None:
         with heading:
             words = cards.label_words(of.labels[0]) if of.labels else "No label"
             parts.title(cards.neuron_name(*chosen[1:]), f"{words}, at ", term("place"), f" {view.place}.")
+        if note := neuron_notes.notes_of(view.catalog, view.run).get(chosen[1:], ""):
+            parts.notice(note, kind="info written")
         _facts(of)
         _grids(view, of)
         _labels(view, of)
@@ -40,6 +42,8 @@ def show(view: View) -> None:
             _similar(view, of)
         _elsewhere(view, of)
     if not view.read_only:
+        with annotator:
+            bag_edits.edit_note(view, chosen, note)
         with keeper, st.popover("Add to a bag", icon=":material/shopping_bag:", width="stretch"):
             recipe = cards.neuron_name(*chosen[1:])
             saving.save_form(

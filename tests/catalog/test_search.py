@@ -53,7 +53,7 @@ def test_a_condition_finds_the_rules_that_cover_its_prompts_best_first(planted):
     ]
     bag = browse.bag_of(planted, wanted, 2)
     assert list(bag.neurons.values()) == [(RULES[3].sql,), (RULES[0].sql,)] and "ends in 7" in bag.recipe
-    with pytest.raises(NeuroncatError, match="not a condition on prompts, such as .ends in 3."):
+    with pytest.raises(NeuroncatError, match="not a condition on prompts, such as 'ends in 3'"):
         found(planted, "result = = 7")
 
 
