@@ -1,6 +1,6 @@
 """Train small dictionaries on a task's own activations, and set their features beside the neurons.
 
-    python bench/dictionaries.py FOLDER [--model NAME] [--layers 24 25 26] [--operands 0-39] [--steps 300]
+    python bench/dictionaries.py FOLDER [--model NAME] [--layers 24 25 26] [--operands 0-29] [--steps 200]
 
 sae-lens trains an autoencoder on each MLP's output, and sparsify a transcoder across each MLP. Both see only the
 fitting half, at the positions that predict the answer. FOLDER gets the dictionaries and the catalog.
@@ -117,8 +117,8 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M")
     parser.add_argument("--layers", type=int, nargs="+", default=[24, 25, 26])
-    parser.add_argument("--operands", default="0-39")
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--operands", default="0-29")
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--features", type=int, default=512)
     parser.add_argument("--k", type=int, default=16)
     parser.add_argument("--sample", type=int, default=100, help="held-out prompts for replay")
