@@ -50,6 +50,12 @@ def unit_layers(catalog: Catalog, run: Run) -> list[int]:
     return list(coders(catalog, run) if run.dictionary else range(run.layers))
 
 
+def unit_count(catalog: Catalog, run: Run) -> str:
+    if not (layers := coders(catalog, run).values()):
+        return f"{run.layers} × {run.neurons_per_layer:,}"
+    return f"{sum(row['alive'] for row in layers):,} alive of {sum(row['features'] for row in layers):,}"
+
+
 def fit_table(catalog: Catalog, run: RunName = None) -> Rows:
     """For each layer that has features. A run of neurons has no rows."""
     return catalog.sql(
@@ -83,11 +89,15 @@ def fit_warnings(catalog: Catalog, run: Run) -> Iterator[str]:
         )
 
 
+def splicing(catalog: Catalog, run: Run) -> str:
+    [splice] = catalog.sql("FROM splices WHERE run = $run", run=run.run)
+    return (
+        f"Accuracy with its reconstruction spliced in: {splice['spliced']:.1%}, against {splice['intact']:.1%}"
+        f" intact, on {splice['prompts']:,} prompts"
+    )
+
+
 def fit_report(catalog: Catalog, run: Run) -> Iterator[str]:
-    for splice in catalog.sql("FROM splices WHERE run = $run", run=run.run):
-        yield printable(f"Dictionary: {run.dictionary}")
-        yield (
-            f"Accuracy with its reconstruction spliced in: {splice['spliced']:.1%}, against {splice['intact']:.1%}"
-            f" intact, on {splice['prompts']:,} prompts"
-        )
+    if run.dictionary:
+        yield from (printable(f"Dictionary: {run.dictionary}"), splicing(catalog, run))
         yield from (LEGEND, fit_table(catalog, run).to_table())

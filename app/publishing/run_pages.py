@@ -87,6 +87,7 @@ class RunPages:
             self.run.run,
             warnings=list(summary.warnings(self.catalog, self.run)),
             fit=list(dictionaries.fit_report(self.catalog, self.run)),
+            unit_count=dictionaries.unit_count(self.catalog, self.run),
             coverage=summary.coverage(self.catalog, self.run),
             carriers={place: found[: carriers.SHOWN] for place, found in self._carriers.items()},
             replays=self._replays(None),
