@@ -100,7 +100,7 @@ def test_what_cannot_work_is_refused_before_the_model_loads(model_folder, tmp_pa
     with pytest.raises(NeuroncatError, match="has no gradients"):
         study(Catalog(old), "errors")
 
-    def without_locks(path):
+    def without_locks(path, **_):
         raise duckdb.IOException(f'IO Error: Could not set lock on file "{path}": No locks available')
 
     with monkeypatch.context() as patch, pytest.raises(NeuroncatError, match="file system has no locks"):

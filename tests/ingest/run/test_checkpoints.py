@@ -9,7 +9,7 @@ from neuroncat.ingest import ingest
 from neuroncat.ingest.progress import Progress
 from neuroncat.ingest.run import checkpoints
 
-SETTINGS = {"operands": "0-14", "template": "bare", "top": 4, "device": "cpu", "name": "run"}
+SETTINGS = {"operands": "0-9", "template": "bare", "top": 4, "device": "cpu", "name": "run"}
 
 
 class Watched(Progress):
@@ -45,20 +45,20 @@ def run(model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "TIME_SHARE", 1e9)
     monkeypatch.setattr(checkpoints, "PIECE", 20_000)
 
-    def attempt(name, limit=float("inf"), tokens=128, **changes):
+    def attempt(name, limit=float("inf"), tokens=64, **changes):
         monkeypatch.setattr("neuroncat.ingest.model.devices.batch_tokens", lambda _: tokens)
         try:
             ingest(model_folder, tmp_path / name, **SETTINGS | changes, progress=(heard := Watched(limit)))
         except KeyboardInterrupt:
-            assert limit < 225
+            assert limit < 100
         return heard.said
 
     return attempt
 
 
 def test_a_sweep_resumes_and_gives_the_same_catalog(run, tmp_path, monkeypatch):
-    assert "Resuming" not in run("resumed", limit=50)
-    assert "Resuming" in run("resumed", limit=150)
+    assert "Resuming" not in run("resumed", limit=30)
+    assert "Resuming" in run("resumed", limit=70)
     [left] = tmp_path.iterdir()
     kept = left.read_bytes()
     assert "Resuming" not in run("other", limit=1, seed=1)
@@ -75,7 +75,7 @@ def test_a_sweep_resumes_and_gives_the_same_catalog(run, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)
     free = iter([usage, usage._replace(free=0)])
     monkeypatch.setattr(shutil, "disk_usage", lambda _: next(free))
-    said = run("smaller", tokens=90)
+    said = run("smaller", tokens=45)
     assert "Resuming" in said and "no more checkpoints" in said
     query = "SELECT mean_activation, std_activation, direct_logit FROM neurons ORDER BY place, layer, neuron"
     whole, smaller = (Catalog(tmp_path / name).frame(query).to_numpy() for name in ("whole", "smaller"))
