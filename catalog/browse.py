@@ -75,23 +75,29 @@ class NeuronFilter:
 
         The view `neuron_labels` would join a million to their heuristics.
         """
+        kept = LAYER, NEURON, TURN, column("explained"), column("contribution")
+        found = self.rows("stored_labels", *kept)
+        return self._of_rules(
+            found.where(*search.on_labels, *search.on_neurons, column("is_echo") == self.echoes), search
+        )
+
+    def totals(self, search: Search) -> str:
+        """SQL for each heuristic's sums over its matching labels. With no filter on those, an extract's are whole too."""
+        if search.on_labels or search.on_neurons:
+            return (
+                "(SELECT heuristic, count(*) AS labels, max(explained) AS best, sum(contribution) AS contribution,"
+                f" max(match) AS match FROM {self.labels(search)} GROUP BY heuristic)"
+            )
+        return self._of_rules(
+            self.rows("label_totals", *map(column, ("labels", "best", "contribution"))), search
+        )
+
+    def _of_rules(self, found: Select[Any], search: Search) -> str:
         match = case(search.matches, value=HEURISTIC) if search.matches else literal(1.0)
-        kept = (
-            LAYER,
-            NEURON,
-            HEURISTIC,
-            TURN,
-            column("explained"),
-            column("contribution"),
-            match.label("match"),
-        )
-        found = self.rows("stored_labels", *kept).where(
-            *search.on_labels, *search.on_neurons, column("is_echo") == self.echoes
-        )
         if search.on_heuristics:
             rules = select(HEURISTIC).select_from(table("heuristics"))
             found = found.where(HEURISTIC.in_(rules.where(self._of_run, *search.on_heuristics)))
-        return f"({as_text(found)})"
+        return f"({as_text(found.add_columns(HEURISTIC, match.label('match')))})"
 
 
 def find_neurons(
@@ -224,11 +230,7 @@ def find_heuristics(catalog: Catalog, wanted: NeuronFilter) -> Rows:
                 first(heuristic ORDER BY match DESC, leader IS NOT NULL, contribution DESC NULLS LAST, heuristic)
                     AS heuristic,
                 max(best) AS best, sum(contribution) AS contribution, max(match) AS match
-            FROM (
-                SELECT heuristic, count(*) AS labels, max(explained) AS best, sum(contribution) AS contribution,
-                    max(match) AS match
-                FROM {wanted.labels(wanted.searched(catalog))} GROUP BY heuristic
-            )
+            FROM {wanted.totals(wanted.searched(catalog))}
             LEFT JOIN (FROM heuristic_leaders WHERE run = $run AND place = $place AND NOT $echoes) USING (heuristic)
             GROUP BY 1
         ), whole AS (

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 import neuroncat
 from neuroncat import NeuroncatError
 from neuroncat.app.publishing.local_paths import without_paths
-from neuroncat.catalog import compose, misfires, similar, summary, survey, usage
+from neuroncat.catalog import browse, compose, misfires, similar, summary, survey, usage
 from neuroncat.catalog.bags import designs, load_bag, save_bag
 from neuroncat.catalog.bags.editing import set_bag_note
 from neuroncat.catalog.explain import explain
@@ -139,6 +139,7 @@ def test_an_extract_gives_the_whole_runs_figures(whole, small):
         lambda catalog: summary.important_neurons(catalog, per_place=2),
         lambda catalog: catalog.sql("FROM heuristic_contributions ORDER BY place, heuristic"),
         lambda catalog: catalog.sql("FROM family_contributions ORDER BY place, family"),
+        lambda catalog: sorted(browse.find_heuristics(catalog, browse.NeuronFilter(catalog.run())), key=str),
         lambda catalog: designs.results(catalog, designs.list_ablations(catalog, MARKUP)[0]["experiment"]),
         lambda catalog: catalog["tiny"].studies()[0].rows,
         lambda catalog: catalog.bag(MARKUP).rows,
