@@ -240,3 +240,17 @@ def test_a_run_knows_its_dictionary_wherever_that_is(made, tmp_path):
         assert load(model=moved) == load(dictionary=in_memory) == {0: 40, 2: 96}
     finally:
         shutil.move(moved, folder / "mine")
+
+
+def test_replay_puts_the_features_of_the_chosen_layers_at_their_means(made):
+    means = torch.as_tensor(made.catalog.neuron_values(made.run, "fitting_mean", 0)[2])
+    digits = tiny.tokenizer().encode("0123456789")
+    right = [
+        digits[logits_with(made, 2, row, slice(None), means)[digits].argmax()] == row["answer_ids"][-1]
+        for row in made.rows
+        if row["held_out"]
+    ]
+    rows = replay(made.catalog, place=0, layers=[2], labels=1, **made.given)
+    assert (rows[1]["arm"], rows[1]["accuracy"]) == ("means", np.mean(right))
+    with pytest.raises(NeuroncatError, match="must be among those of run model-mine-add: 0, 2"):
+        replay(made.catalog, layers=[1], **made.given)

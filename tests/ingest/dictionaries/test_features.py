@@ -140,6 +140,20 @@ def test_features_are_read_edited_and_spliced_as_the_library_has_them(case, tmp_
             torch.testing.assert_close(3 * path.weights(units, token)[:, 7], moved, atol=1e-3, rtol=1e-3)
 
 
+def test_features_read_an_mlps_output_before_it_is_held():
+    """A direct edge holds each MLP's output, and needs to see what the features would have done."""
+    runner, units = runner_of("llama"), Site("neurons", 1)
+    features = Features.of(runner.network, find_dictionary(lens("standard", MLP_OUT), CPU).coders)
+    first, last = np.array([0]), np.array([len(IDS) - 1])
+    held = Edit(Site("mlp", 1), first, last, slice(None), torch.zeros(32))
+    with runner.network.borrowed(), runner.using(features):
+        [(*_, free)], [(*_, seen)] = (
+            list(intervene(runner, Sequences.of([IDS]), edits, first, last, [units]))
+            for edits in ([], [held])
+        )
+    assert torch.equal(seen[units], free[units])
+
+
 class Batchwise:
     W_dec = torch.ones(4, 32)
 
