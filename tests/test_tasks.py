@@ -250,6 +250,19 @@ def test_steering_and_replay(run, loaded):
     assert intact["prompts"] == stored["n"] and intact["accuracy"] >= stored["share"]
 
 
+def test_steering_leaves_out_prompts_whose_forced_tokens_rule_the_value_out(every):
+    run = every["modular"]
+    run.load(quiet=True).steer(run.bag(neurons=top_neurons(run)).save("units"), [3, 13], "result", sample=500)
+    rows = run.sql("SELECT chosen, a, b FROM steering_results WHERE bag = 'units' ORDER BY ALL")
+    held_out = [(row["a"], row["b"]) for row in run.sql("FROM prompts WHERE held_out ORDER BY a, b")]
+    assert [tuple(row.values()) for row in rows] == [
+        (goal, a, b)
+        for goal in (3, 13)
+        for a, b in held_out
+        if (a + b) % 19 != goal and (a + b) % 19 // 10 == goal // 10
+    ]
+
+
 def test_the_study_that_varies_the_task(run, loaded):
     report = loaded.study("transfer", heads="1.0", sample=4)
     varied = {row["condition"].partition(":")[0] for row in report.tables["study_results"]}

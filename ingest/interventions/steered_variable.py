@@ -34,8 +34,8 @@ class SteeredVariable:
                 for axis, codes in zip((self.task.a, self.task.b), self.operands.T, strict=True)
             ]
         )
-        forced = np.delete(self.answers, places, axis=1)
-        if self.of_result and Grouping.by(0 * self.truth, *forced.T).determines(self.truth):
+        self.forced = np.delete(self.answers, places, axis=1)
+        if self.of_result and Grouping.by(0 * self.truth, *self.forced.T).determines(self.truth):
             raise NeuroncatError(
                 f"no token at the bag's places ({', '.join(map(str, places))}) can change {text}:"
                 f" pass another {option('variable')}"
@@ -46,9 +46,14 @@ class SteeredVariable:
         return self._evaluate(a=problems.a, b=problems.b, result=problems.result, **own)
 
     def can_follow(self, prompt: int, goal: int) -> bool:
-        """Not if it has the value already, or if its counterfactuals have its own tokens at the steered places."""
-        if self.truth[prompt] == goal or self.of_result:
-            return self.truth[prompt] != goal
+        """Not if it has the value already, or if no change of the tokens at the steered places could give it.
+
+        For a variable of the result, that is so if no answer with the value has one of the prompt's forced tokens.
+        """
+        if self.truth[prompt] == goal:
+            return False
+        if self.of_result:
+            return bool((self.forced[self.truth == goal] == self.forced[prompt]).any(0).all())
         wanted = self._wanted(prompt, goal)
         return bool(wanted) and self.answers[prompt, self.places].tolist() not in wanted
 
