@@ -156,14 +156,17 @@ class Heuristic:
         """What it reads: "a", "b", "result", "a, b", and so on."""
         return _read_by(tuple([term.variable for term in self.terms]))
 
-    @property
-    def reads_only_operands(self) -> bool:
+    def reads_only_operands(self, problems: Problems) -> bool:
         """It does none of the model's arithmetic: it names neither the result nor a sum or a difference.
 
-        A task's own variable may be either, so it does not count as an operand.
+        A task's own variable may be either, so it does not count as an operand. Nor does the result by another name,
+        as the larger operand is when the task asks for it.
         """
         return all(
-            term.variable in VARIABLES and not re.search(r"result|[-+]", term.variable) for term in self.terms
+            term.variable in VARIABLES
+            and not re.search(r"result|[-+]", term.variable)
+            and not np.array_equal(problems[term.variable], problems.result)
+            for term in self.terms
         )
 
     @property

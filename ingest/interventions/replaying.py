@@ -159,7 +159,7 @@ def _replay_place(
         [rule.mask(prompts.problems) - rule.mask(fitting).mean() for rule in rules], dtype=np.float32
     )
     centred = centred.reshape(len(rules), len(prompts))
-    on_operands = np.array([rule.reads_only_operands for rule in rules], dtype=bool)
+    on_operands = np.array([rule.reads_only_operands(problems) for rule in rules], dtype=bool)
     chosen = {
         "means": labels.take(slice(0)),
         "labels": labels,

@@ -216,3 +216,10 @@ def test_how_rules_read(rule, sql, english):
 def test_terms_check_themselves(row):
     with pytest.raises(NeuroncatError, match="not a valid term"):
         term_from_row(row)
+
+
+@pytest.mark.parametrize(("task", "operand_only"), [("add", True), ("larger", False)])
+def test_the_result_by_another_name_is_no_operand(task, operand_only):
+    problems, smaller = make_task(task, operands="0-9").problems(), Range("least(a, b)", 0, 3)
+    assert (smaller & Range("a", 0, 5)).reads_only_operands(problems)
+    assert (smaller & Range("greatest(a, b)", 5, 9)).reads_only_operands(problems) == operand_only
