@@ -137,14 +137,16 @@ class Ingestion:
                     f"run {job.like.run.run} has chat markup that {self.source.name} does not know"
                 )
             return Template(job.like.run.template, job.like.run.template_name, job.chat, job.start_token)
-        if job.template is None:
-            # A twin is as bad at any template, so it is asked as its trained model last was.
-            asked = self.source.weights.partition(":")[2], job.task.name, job.chat, job.start_token
-            for run in reversed(known if self.untrained else []):
-                if (run.weights, run.operator, run.chat, run.start_token) == asked:
-                    return Template(run.template, run.template_name, run.chat, run.start_token)
-            return None
-        return make_template(job.template, job.task, self.source.tokenizer, job.chat, job.start_token)
+        given = None
+        if job.template is not None:
+            given = make_template(job.template, job.task, self.source.tokenizer, job.chat, job.start_token)
+        # A twin is as bad at any template, so it is asked as its trained model last was, with any space that one wanted.
+        asked = self.source.weights.partition(":")[2], job.task.name, job.chat, job.start_token
+        for run in reversed(known if self.untrained else []):
+            suits = given is None or run.template in (given.text, f"{given.text} ")
+            if suits and (run.weights, run.operator, run.chat, run.start_token) == asked:
+                return Template(run.template, run.template_name, run.chat, run.start_token)
+        return given
 
     def settings(self, job: Job) -> dict[str, Any]:
         source = self.source

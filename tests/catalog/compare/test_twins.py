@@ -16,6 +16,8 @@ from neuroncat.catalog.export import export
 from neuroncat.ingest import Subject, ingest, replay
 from neuroncat.ingest.model.loading import Source, find_model, model_of
 from neuroncat.ingest.progress import QUIET
+from neuroncat.ingest.run.ingestion import Ingestion
+from neuroncat.ingest.run.settings import TaskRequest, plan
 
 SETTINGS = {"operands": "0-19", "top": 12, "device": "cpu", "untrained": True, "progress": QUIET}
 
@@ -53,6 +55,14 @@ def test_a_twin_is_asked_as_its_model_was_and_stores_its_own_logits(both, model_
         tiny.plain_pass(model, ids)[0][-2, ids[-1]] for model in (model_of(twin).load().model, tiny.model())
     )
     assert float(drawn) == pytest.approx(row["answer_logit"], abs=1e-4) != float(trained)
+
+
+@pytest.mark.parametrize(("named", "used"), [("{a}+{b}=", "{a}+{b}= "), ("{a}+{b}:", "{a}+{b}:")])
+def test_a_twin_gets_the_space_that_was_added_to_its_models_template(both, model_folder, named, used):
+    catalog, run, _ = both
+    [job] = plan(catalog, TaskRequest(operands="0-19"), named, None, False, None, 0, None, None)
+    ingestion = Ingestion(find_model(model_folder, device="cpu").twin(0), False, QUIET)
+    assert ingestion.template(job, [replace(run, template="{a}+{b}= ")]).text == used
 
 
 def test_compare_sets_what_the_labels_carry_side_by_side(both):
