@@ -3,7 +3,8 @@
 The variable is a SQL expression of a, b, the result and the task's own variables. If it reads only the result, the
 model has followed when its answer has the chosen value. Otherwise each prompt has counterfactuals: the nearest
 prompts with the chosen value, by the fewest digits or words changed and then the smallest change. 36 + 59 without
-a carry is 30 + 59 or 36 + 53.
+a carry is 30 + 59 or 36 + 53. A sample of a range may lack those, and its nearest prompt then has another answer for
+other reasons too. So there a counterfactual differs in just one digit.
 The model has followed when it gives a counterfactual's tokens at the steered places.
 """
 
@@ -81,6 +82,8 @@ class SteeredVariable:
         """Its counterfactuals' tokens at the steered places. One that differs in a token forced before them is no use."""
         others = np.flatnonzero(self.truth == goal)
         changed = (self.digits[others] != self.digits[prompt]).sum(1)
+        if self.task.sampled and changed.min() > 1:
+            return []
         others = others[changed == changed.min()]
         distance = np.abs(self.operands[others] - self.operands[prompt]).sum(1)
         answers = self.answers[others[distance == distance.min()]]

@@ -4,12 +4,14 @@ import tiny
 import torch
 from naive import answer_logits
 
-from neuroncat import NeuroncatError
+from neuroncat import NeuroncatError, make_task
 from neuroncat.catalog import compose
 from neuroncat.catalog.bags import save_bag
+from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest import Subject, steer
 from neuroncat.ingest.interventions.steered_variable import SteeredVariable
 from neuroncat.ingest.progress import QUIET
+from neuroncat.ingest.prompts.tokens import tokenize
 
 
 @pytest.mark.parametrize(
@@ -89,3 +91,13 @@ def test_steering_an_operand_stores_what_it_set(trained):
     stored = trained.sql("FROM steering_results")
     assert row["n"] == len(stored) and row["before"] == 0
     assert all(each["followed"] == (each["said"] == str(3 + each["b"])) for each in stored)
+
+
+def test_on_a_sampled_range_a_counterfactual_differs_only_by_the_carry(shared_catalog):
+    problems, words = make_task("add", operands="100-999", sample=2000).problems(), tiny.tokenizer()
+    prompts = tokenize(words, Template("{a}+{b}="), problems)
+    carry = SteeredVariable(shared_catalog, "a % 10 + b % 10 >= 10", prompts, [1])
+    picked = np.array([at for at in range(0, len(problems), 5) if carry.can_follow(at, 0)])
+    without = np.zeros((len(picked), prompts.places), dtype=int)
+    without[:, 1] = [words.encode(str((result // 10 - 1) % 10))[0] for result in problems.result[picked]]
+    assert len(picked) > 20 and carry.followed(picked, 0 * picked, without, []).all()
