@@ -133,7 +133,7 @@ def _tokenizer_notes(catalog: Catalog, run: Run) -> Iterator[str]:
     [found] = catalog.sql(
         """
         SELECT (SELECT max(length(trim(token))) FROM tokens WHERE run = $run AND is_answer) AS widest,
-            avg((token = ' ')::INT) AS spaces
+            avg((token = ' ' AND predicted_id != answer_id)::INT) AS spaces
         FROM predictions JOIN prompts USING (run, a, b) JOIN tokens USING (run)
         WHERE run = $run AND place = len(answer_ids) - 1 AND token_id = predicted_id
         """,

@@ -333,6 +333,14 @@ def test_an_accuracy_that_a_guess_would_reach_is_pointed_out(every):
     assert "would get 14% right" in warning
 
 
+@pytest.mark.parametrize(("right", "advised"), [(" ", False), (" -", True)])
+def test_only_a_wrong_space_brings_advice_to_add_one(every, tmp_path, right, advised):
+    with duckdb.connect(path := shutil.copy(every.path, tmp_path / "spaces.duckdb")) as raw:
+        raw.execute("UPDATE predictions SET predicted_id = ?, answer_id = ?", WORDS.encode(f" {right}"))
+    catalog = neuroncat.open(path)
+    assert any("writes a space" in line for line in warnings(catalog, catalog["negative"])) == advised
+
+
 def test_the_papers_rule_takes_negative_values(every):
     paper_labels(every, run="negative")
     run, problems = every["negative"], every["negative"].task.problems()
