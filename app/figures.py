@@ -62,7 +62,7 @@ def families(catalog: Catalog, place: int = 0, run: RunName = None) -> go.Figure
             series[name], colours = neurons, [*colours, colour]
     layers = np.arange(run.layers)
     layout = {"barmode": "stack", "bargap": 0.1, "height": 380, "showlegend": True}
-    return plots.bars(layers, series, ("layer", "top neurons"), colours, **layout)
+    return plots.bars(layers, series, ("layer", f"top {run.unit}s"), colours, **layout)
 
 
 def activation(of: Portrait, centred: bool = False, fold: Fold | None = None) -> go.Figure:
@@ -126,12 +126,14 @@ def waterfall(grouped: Breakdown) -> go.Figure:
         totals_marker_color=GREY,
         connector_line={"color": GREY, "width": 1},
     )
-    return plots.listing(plots.figure([trace], "lead (logits)", "label (neurons)", 380, margin_r=40), trace.y)
+    return plots.listing(
+        plots.figure([trace], "lead (logits)", "label (how many)", 380, margin_r=40), trace.y
+    )
 
 
 def votes(grouped: Breakdown, tokens: list[str], logits: np.ndarray) -> go.Figure:
     """What each group adds to each answer token, from `breakdown.votes`."""
-    names = ("answer token", "label (neurons)", "logit above the mean")
+    names = ("answer token", "label (how many)", "logit above the mean")
     drawn = plots.heatmap(logits, list(map(printable, tokens)), grouped.groups, names, height=340)
     return plots.listing(drawn, drawn.data[0].y)
 

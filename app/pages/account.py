@@ -4,8 +4,9 @@ import streamlit as st
 from markupsafe import Markup
 
 from neuroncat.app import study_figures
+from neuroncat.app.captions import measurement, neuron_name, number, percent
 from neuroncat.app.pages import cards, jobs, parts
-from neuroncat.app.pages.parts import link, number, percent, tag, term
+from neuroncat.app.pages.parts import link, tag, term
 from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import carriers, usage
 from neuroncat.catalog.carriers import Carrier
@@ -24,13 +25,13 @@ def show(view: View) -> None:
         return
     parts.section(
         "Which heuristics does the model use?",
-        "Many neurons follow a simple rule, a heuristic, but only some rules move the answer. A rule's ",
+        f"Many {view.unit}s follow a simple rule, a heuristic, but only some rules move the answer. A rule's ",
         term("contribution"),
-        " is how far its neurons lift the right token, in logits, and it is ",
+        f" is how far its {view.unit}s lift the right token, in logits, and it is ",
         term("measured"),
         " by taking the rule out of them. ",
         term("Replay"),
-        " asks whether the rules are enough: it replaces every neuron by what its labels predict.",
+        f" asks whether the rules are enough: it replaces every {view.unit} by what its labels predict.",
     )
     replays = {place: usage.latest_replay(view.catalog, view.run, place) for place in places}
     for place, name in places.items():
@@ -55,8 +56,9 @@ def _beside_twin(view: View, other: Run) -> None:
     runs = (other, view.run) if view.run.untrained else (view.run, other)
     parts.section(
         "Beside an untrained twin",
-        "The twin has the same architecture and random weights. Its neurons get labels too. What tells the two apart"
-        " is the lead that the ten leading heuristics carry on held-out prompts, and the accuracy under replay.",
+        f"The twin has the same architecture and random weights. Its {view.unit}s get labels too."
+        " What tells the two apart is the lead that the ten leading heuristics carry on held-out prompts,"
+        " and the accuracy under replay.",
     )
     parts.table(
         ["Place", "Run", ">Token accuracy", ">Top labelled", ">Median explained", ">Contribution", ">Replay"],
@@ -77,7 +79,7 @@ def _carriers(view: View, place: int, name: str) -> None:
     found = remembered(carriers.leading, view.catalog, view.run, place)
     more = link(view.link("heuristics", place=place), "See all")
     heading = tag("h3", f"What carries {name}", kind="heading")
-    key = tag("p", "Each rule's prompts, in red, and its leading neuron. ", more, kind="quiet")
+    key = tag("p", f"Each rule's prompts, in red, and its leading {view.unit}. ", more, kind="quiet")
     nothing = tag("p", "No heuristic carries any of the lead.")
     st.html(
         tag("div", heading, key, *([_carrier(view, each) for each in found] or [nothing]), kind="carriers")
@@ -91,13 +93,13 @@ def _carrier(view: View, carrier: Carrier) -> Markup:
     neuron = cards.picture(view, None, "")
     if carrier.neuron:
         name, opened = (
-            cards.neuron_name(*carrier.neuron[1:]),
+            neuron_name(*carrier.neuron[1:]),
             view.neuron_link(*carrier.neuron[1:], place=place),
         )
         neuron = link(opened, cards.picture(view, carrier.grid, f"The grid of {name}"), kind="card")
     figures = [f"contribution {number(row['contribution'], 'z.2f')}, over {row['labels']:,} labels"]
     if row["measured"] is not None:
-        figures.append(cards.measurement(row))
+        figures.append(parts.own_words(measurement(row)))
     words = tag(
         "div",
         link(address, tag("b", f"When {row['description']}")),

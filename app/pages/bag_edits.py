@@ -2,7 +2,8 @@
 
 import streamlit as st
 
-from neuroncat.app.pages import cards, parts
+from neuroncat.app.captions import neuron_name
+from neuroncat.app.pages import parts
 from neuroncat.app.pages.saving import attempt, counted
 from neuroncat.app.pages.view import View
 from neuroncat.catalog import bags, compose, neuron_notes
@@ -35,7 +36,7 @@ def edit_note(view: View, neuron: Neuron, note: str) -> None:
 
     def save() -> tuple[str, None]:
         neuron_notes.set_note(view.catalog, neuron.layer, neuron.neuron, text, view.run)
-        return f"{'Saved' if text.strip() else 'Removed'} the note on {cards.neuron_name(*neuron[1:])}.", None
+        return f"{'Saved' if text.strip() else 'Removed'} the note on {neuron_name(*neuron[1:])}.", None
 
     with (
         st.popover("Note", icon=":material/edit_note:", width="stretch", key=key),
@@ -63,7 +64,7 @@ def _members(view: View, bag: Bag) -> None:
         return f"{done}: bag {bag.name} now has {len(edited):,}.", view.link("bags", bag=bag.name)
 
     with st.form(_key("members", bag), border=False):
-        label = f"{view.run.unit.capitalize()}s"
+        label = f"{view.unit.title()}s"
         typed = st.text_input(label, placeholder="31:12, L30 N7", key=_key("typed", bag))
         place = st.selectbox("At place", range(bag.run.places), view.place, key=_key("place", bag))
         with st.container(horizontal=True):

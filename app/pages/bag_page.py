@@ -7,9 +7,9 @@ from typing import Any, get_args
 import streamlit as st
 
 from neuroncat.app import figures
+from neuroncat.app.captions import number, percent
 from neuroncat.app.pages import address, bag_edits, cards, jobs, parts, saving
-from neuroncat.app.pages.parts import code, link, number, percent
-from neuroncat.app.pages.terms import TERMS
+from neuroncat.app.pages.parts import code, link
 from neuroncat.app.pages.view import View
 from neuroncat.catalog import bags, browse, compose
 from neuroncat.catalog.bags import Bag, designs, editing
@@ -34,7 +34,7 @@ WAYS = {
 
 
 def show(view: View) -> None:
-    parts.title("Bags", "A bag is a named set of neurons, to ablate here or to take to other tools.")
+    parts.title("Bags", f"A bag is a named set of {view.unit}s, to ablate here or to take to other tools.")
     names = bags.bag_names(view.catalog)
     if not view.read_only:
         with st.expander("New bag", expanded=not names, icon=":material/add:"):
@@ -61,13 +61,19 @@ def show(view: View) -> None:
             )
         with left:
             parts.facts(
-                {"Neurons": f"{len(bag):,}", "Heuristics": f"{len(bag.heuristics):,}", "Run": bag.run.run}
+                {
+                    f"{view.unit.title()}s": f"{len(bag):,}",
+                    "Heuristics": f"{len(bag.heuristics):,}",
+                    "Run": bag.run.run,
+                }
             )
             if bag.note:
                 parts.notice(bag.note, kind="info written")
             parts.note("Recipe: ", code(bag.recipe))
             _downloads(view, bag, any(row["run"] == bag.run.run for row in done))
-        parts.section("Its neurons", "The most important first, each with the label that brought it in.")
+        parts.section(
+            f"Its {view.unit}s", "The most important first, each with the label that brought it in."
+        )
         first = (address.page_number(OF_BAG) - 1) * GALLERY
         cards.gallery(
             view, browse.describe_members(view.catalog, bag, list(bag.neurons)[first : first + GALLERY])
@@ -108,7 +114,7 @@ def _compose(view: View, names: list[str]) -> None:
         required=True,
         label_visibility="collapsed",
     )
-    browsing = link(view.link("neurons"), "filter or tick neurons")
+    browsing = link(view.link("neurons"), f"filter or tick {view.unit}s")
     parts.note(
         f"In run {view.run.run}, at place {view.place}. " * (way in WAYS),
         "You can also ",
@@ -133,7 +139,7 @@ def _compose(view: View, names: list[str]) -> None:
             )
         _, example, choose, reads = WAYS[way]
         if not typed["text"].strip():
-            raise NeuroncatError(f"say which neurons to take, such as `{example}`")
+            raise NeuroncatError(f"say which {view.unit}s to take, such as `{example}`")
         if reads:
             console.try_condition(catalog, typed["text"], reads, view.run.run)
         return choose(catalog, typed["text"], view.run, view.place, typed["limit"])
@@ -142,7 +148,7 @@ def _compose(view: View, names: list[str]) -> None:
 
 
 def _downloads(view: View, bag: Bag, ablated: bool) -> None:
-    parts.section("Download", "Lists of its neurons, or scripts that ablate it without neuroncat.")
+    parts.section("Download", f"Lists of its {view.unit}s, or scripts that ablate it without neuroncat.")
     experiment = ablated and address.switch(
         "With the latest ablation's prompts, controls and accuracy", "experiment", OF_BAG
     )
@@ -188,10 +194,12 @@ def _ablate(view: View, bag: Bag) -> None:
     )
     with left:
         on = address.text(
-            "Matching prompts", "on", "", OF_BAG, placeholder=own, help=TERMS["condition"]
+            "Matching prompts", "on", "", OF_BAG, placeholder=own, help=parts.explained("condition")
         ).strip()
     with middle:
-        mode = address.choice("Mode", "mode", get_args(designs.Mode), follows=OF_BAG, help=TERMS["mode"])
+        mode = address.choice(
+            "Mode", "mode", get_args(designs.Mode), follows=OF_BAG, help=parts.explained("mode")
+        )
     value = None
     if mode in ("clamp", "scale"):
         with beside:

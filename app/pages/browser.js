@@ -55,13 +55,16 @@ function saveSvg(plot) {
   Plotly.downloadImage({ data: plot.data, layout }, { format: "svg", filename: file, ...size });
 }
 
+// Streamlit's link to the first page has no path, so by itself it would lead to the page that is open.
+const target = (link) => new URL(link.getAttribute("href").replace(/^(?=\?|$)/, "./"), location).href;
+
 function click(event) {
   const link = event.target.closest('a.nc-link, a[data-testid="stPageLink-NavLink"]');
   const svg = event.target.closest('[class*="st-key-svg-"] button');
   if (link && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
     event.preventDefault();
     event.stopPropagation();
-    leave(link.href);
+    leave(target(link));
   } else if (svg) {
     event.stopPropagation();
     const plot = svg.closest('[class*="st-key-chart-"]').querySelector(".js-plotly-plot");
@@ -95,7 +98,7 @@ function shareTheme() {
   const theme = localStorage.getItem(key(performance.getEntriesByType("navigation")[0].name));
   if (!theme || theme === tab.theme) return;
   tab.theme = theme;
-  for (const link of document.querySelectorAll('a[data-testid="stPageLink-NavLink"]')) localStorage.setItem(key(link.href), theme);
+  for (const link of document.querySelectorAll('a[data-testid="stPageLink-NavLink"]')) localStorage.setItem(key(target(link)), theme);
 }
 
 export default function ({ data, setStateValue }) {

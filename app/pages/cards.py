@@ -7,7 +7,8 @@ from urllib.parse import quote
 import streamlit as st
 from markupsafe import Markup
 
-from neuroncat.app.pages.parts import link, number, percent, tag
+from neuroncat.app.captions import label_words, neuron_name, strength_and_contribution
+from neuroncat.app.pages.parts import link, tag
 from neuroncat.app.pages.view import View
 from neuroncat.catalog.browse import grids_of, neurons_in
 from neuroncat.catalog.folds import folded
@@ -17,17 +18,6 @@ from neuroncat.catalog.store.rows import Row
 from neuroncat.catalog.tasks.task import Problems
 
 FIRST_WRONG = "wrong"  # as the Prompt page's `token`: if the answer goes wrong, open where it does
-
-
-def label_words(row: Row) -> str:
-    if row["description"] is None:
-        return "No label"
-    words = f"{'High' if row['polarity'] > 0 else 'Low'} when {row['description']}"
-    return f"Echo of the written tokens: {words[0].lower()}{words[1:]}" if row["is_echo"] else words
-
-
-def neuron_name(layer: int, neuron: int) -> str:
-    return f"L{layer} N{neuron}"
 
 
 def head_name(layer: int, head: int) -> str:
@@ -54,24 +44,6 @@ def cell_link(view: View) -> str | None:
         + "&prompt="
         + quote(prompt_words(view, "{y}", "{x}"), safe="{}")
     )
-
-
-def strength_and_contribution(row: Row) -> str:
-    """A neuron that has no contribution, as in a run of 0.2.0, shows its effect."""
-    strength = "" if row["strength"] is None else f"strength {percent(row['strength'])} · "
-    measure = "effect" if row["contribution"] is None else "contribution"
-    return f"{strength}{measure}\N{NO-BREAK SPACE}{number(row[measure], '.2g')}"
-
-
-def measurement(row: Row) -> str:
-    """Of a row of `heuristic_contributions` that has one."""
-    measured, low, high, control = (
-        number(row[key], "z.2f") for key in ("measured", "low", "high", "control")
-    )
-    doubt = (
-        "" if row["low"] is not None and row["low"] > row["control"] else ", which it does not clearly beat"
-    )
-    return f"measured {measured} ({low} to {high}); random neurons {control}{doubt}"
 
 
 def picture(view: View, grid: Grid | None, alt: str) -> Markup:

@@ -6,8 +6,9 @@ from itertools import groupby
 import streamlit as st
 from markupsafe import Markup
 
+from neuroncat.app.captions import label_words, neuron_name, number, percent
 from neuroncat.app.pages import address, cards, parts
-from neuroncat.app.pages.parts import link, number, percent, tag, term
+from neuroncat.app.pages.parts import link, tag, term
 from neuroncat.app.pages.view import View
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.store.rows import Row
@@ -51,7 +52,7 @@ def _of_node(view: View, node: str, heading: str) -> None:
     sources = feeds.linked_nodes(view.catalog, node, "source", view.place, view.run)
     targets = feeds.linked_nodes(view.catalog, node, "target", view.place, view.run)
     parts.section(
-        heading, "The mean ", term("edge"), *MEASURE, " Only the leading heads and neurons are counted."
+        heading, "The mean ", term("edge"), *MEASURE, f" Only the leading heads and {view.unit}s are counted."
     )
     if not sources and not targets:
         parts.note("This is not among them.")
@@ -71,7 +72,7 @@ def of_heads(view: View) -> None:
         *(
             "A head's mean ",
             term("edge"),
-            "s into the leading neurons, summed by those neurons' first labels,",
+            f"s into the leading {view.unit}s, summed by those {view.unit}s' first labels,",
         ),
         *MEASURE,
     )
@@ -82,11 +83,11 @@ def of_heads(view: View) -> None:
         )
         st.code(view.command("study edges"), language="bash")
     elif not rows:
-        parts.note("No leading head clearly feeds a labelled neuron.")
+        parts.note(f"No leading head clearly feeds a labelled {view.unit}.")
     else:
         heads = groupby(rows, lambda row: (row["layer"], row["head"]))
         lines = (line for head, own in heads for line in _served(view, *head, list(own)[:SERVED]))
-        parts.table(["Head", "Heuristic", ">Edge", ">Neurons"], lines)
+        parts.table(["Head", "Heuristic", ">Edge", f">{view.unit.title()}s"], lines)
 
 
 def _served(view: View, layer: int, head: int, rows: list[Row]) -> Iterator[list[object]]:
@@ -112,8 +113,8 @@ def _cells(view: View, row: Row) -> list[object]:
         name = head_link(view, *at)
     else:
         name, label = (
-            link(view.neuron_link(*at), cards.neuron_name(*at), kind="whole"),
-            cards.label_words(row),
+            link(view.neuron_link(*at), neuron_name(*at), kind="whole"),
+            label_words(row),
         )
     return [
         name,

@@ -7,6 +7,7 @@ import streamlit as st
 from markupsafe import Markup
 
 from neuroncat.app import figures, study_figures
+from neuroncat.app.captions import percent
 from neuroncat.app.pages import address, cards, jobs, parts
 from neuroncat.app.pages.parts import link
 from neuroncat.app.pages.view import View, remembered
@@ -24,8 +25,8 @@ def show(view: View) -> None:
         names = remembered(usage.open_places, catalog, run)
         parts.title(
             "Errors",
-            f"Why the model gets {names.get(place, f'place {place}')} wrong. A label says when a neuron should fire,"
-            " so an error can often be traced to a neuron that fires when it should not, or stays silent.",
+            f"Why the model gets {names.get(place, f'place {place}')} wrong. A label says when a {view.unit} should fire,"
+            f" so an error can often be traced to a {view.unit} that fires when it should not, or stays silent.",
         )
         stored = remembered(stored_results, catalog, run.run)
         left, right = st.columns([2, 3], gap="large")
@@ -40,7 +41,7 @@ def show(view: View) -> None:
             parts.facts(
                 {
                     "Wrong tokens": f"{wrong.sum():,} of {len(wrong):,}",
-                    "Token accuracy": parts.percent(1 - wrong.mean()),
+                    "Token accuracy": percent(1 - wrong.mean()),
                 }
             )
             result = _chosen(

@@ -5,8 +5,8 @@ from functools import partial
 
 import streamlit as st
 
+from neuroncat.app.captions import label_words
 from neuroncat.app.pages import address, cards, parts, saving
-from neuroncat.app.pages.terms import TERMS
 from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import browse
 from neuroncat.catalog.bags import Bag, Neuron
@@ -24,8 +24,8 @@ SEARCH = (
 
 def show(view: View) -> None:
     parts.title(
-        "Neurons",
-        "A grid is a neuron's activation over a (up) and b (across): red is positive, blue negative.",
+        f"{view.unit.title()}s",
+        f"A grid is a {view.unit}'s activation over a (up) and b (across): red is positive, blue negative.",
     )
     wanted = _filter(view)
     summary, *controls = st.columns([5, 2, 2, 2.2], vertical_alignment="center")
@@ -40,12 +40,10 @@ def show(view: View) -> None:
         rows, total = remembered(browse.find_neurons, view.catalog, wanted, order, size, first)
         with summary:
             shown = f"; showing {first + 1:,}–{first + len(rows):,}" if 0 < len(rows) < total else ""
-            parts.note(
-                parts.tag("b", f"{total:,} neuron{'s' * (total != 1)}"), f" at place {view.place}{shown}"
-            )
+            parts.note(parts.tag("b", saving.counted(total, view)), f" at place {view.place}{shown}")
         if not rows:
             parts.notice(
-                "The list ends before this page." if total else "No neuron matches: loosen a filter."
+                "The list ends before this page." if total else f"No {view.unit} matches: loosen a filter."
             )
         elif layout == "Gallery":
             cards.gallery(view, rows)
@@ -63,16 +61,21 @@ def heuristic_filter(view: View) -> NeuronFilter:
     left, middle, right, last = st.columns([5, 3, 3, 2], vertical_alignment="bottom")
     with left:
         search = address.text(
-            "Search", "search", placeholder="ends in 7, L31 N12, mod 10, 36 + 59", help=SEARCH
+            "Search",
+            "search",
+            placeholder="ends in 7, L31 N12, mod 10, 36 + 59",
+            help=parts.own_words(SEARCH),
         )
     with middle:
-        family = address.choices("Family", "family", families, placeholder="Any", help=TERMS["family"])
+        family = address.choices(
+            "Family", "family", families, placeholder="Any", help=parts.explained("family")
+        )
     with right:
         variable = address.choices(
-            "Variable", "variable", variables, placeholder="Any", help=TERMS["variable"]
+            "Variable", "variable", variables, placeholder="Any", help=parts.explained("variable")
         )
     with last:
-        echoes = address.switch("Echoes", "echoes", help=TERMS["echo"])
+        echoes = address.switch("Echoes", "echoes", help=parts.explained("echo"))
     return NeuronFilter(
         view.run,
         view.place,
@@ -90,15 +93,21 @@ def _filter(view: View) -> NeuronFilter:
         layers = address.span("Layers", "layers", view.run.layers)
     with columns[1]:
         strength = address.number(
-            "Least strength", "strength", 0.0, (0.0, 1.0), box=st.slider, step=0.05, help=TERMS["strength"]
+            "Least strength",
+            "strength",
+            0.0,
+            (0.0, 1.0),
+            box=st.slider,
+            step=0.05,
+            help=parts.explained("strength"),
         )
     with columns[2]:
-        primary = address.switch("Primary labels only", "primary", help=TERMS["primary"])
+        primary = address.switch("Primary labels only", "primary", help=parts.explained("primary"))
     with columns[3]:
-        with_grid = address.switch("Stored grids only", "grids", help=TERMS["top neurons"])
+        with_grid = address.switch("Stored grids only", "grids", help=parts.explained("top neurons"))
     if heuristic := address.parameter("heuristic") or None:
         everything = parts.link(view.link("neurons"), "Show all")
-        parts.notice("Only neurons labelled ", parts.code(heuristic), ". ", everything)
+        parts.notice(f"Only {view.unit}s labelled ", parts.code(heuristic), ". ", everything)
     return replace(
         wanted, layers=layers, strength=strength, primary=primary, with_grid=with_grid, heuristic=heuristic
     )
@@ -125,19 +134,19 @@ def _table(view: View, rows: Rows, order: str) -> dict[Neuron, str | None]:
     figure = st.column_config.NumberColumn
     columns = {
         "layer": figure("Layer"),
-        "neuron": figure("Neuron", format="%d"),
-        "label": st.column_config.TextColumn("Label", help=TERMS["label"], width=330),
-        "family": st.column_config.TextColumn("Family", help=TERMS["family"]),
-        "strength": share("Strength", help=TERMS["strength"], width=110),
-        "explained": share("Explained", help=TERMS["explained"], width=110),
-        "contribution": figure("Contribution", help=TERMS["contribution"], format="%.4f"),
-        "effect": figure("Effect", help=TERMS["effect"], format="%.4f"),
-        "rank": figure("Rank", help=TERMS["rank"]),
-        "direct_logit": figure("Direct logit", help=TERMS["direct logit"], format="%.3f"),
+        "neuron": figure(view.unit.title(), format="%d"),
+        "label": st.column_config.TextColumn("Label", help=parts.explained("label"), width=330),
+        "family": st.column_config.TextColumn("Family", help=parts.explained("family")),
+        "strength": share("Strength", help=parts.explained("strength"), width=110),
+        "explained": share("Explained", help=parts.explained("explained"), width=110),
+        "contribution": figure("Contribution", help=parts.explained("contribution"), format="%.4f"),
+        "effect": figure("Effect", help=parts.explained("effect"), format="%.4f"),
+        "rank": figure("Rank", help=parts.explained("rank")),
+        "direct_logit": figure("Direct logit", help=parts.explained("direct logit"), format="%.3f"),
     }
     parts.note("Click a row to open it, or a figure's heading to sort by it. Tick some for a bag.")
     st.dataframe(
-        rows.frame().assign(label=[cards.label_words(row) for row in rows])[list(columns)],
+        rows.frame().assign(label=[label_words(row) for row in rows])[list(columns)],
         column_config=columns,
         hide_index=True,
         height=560 if len(rows) > 15 else "content",
@@ -152,11 +161,11 @@ def _table(view: View, rows: Rows, order: str) -> dict[Neuron, str | None]:
 
 def _bag(view: View, wanted: NeuronFilter, selected: dict[Neuron, str | None]) -> None:
     if selected:
-        parts.note(f"From the {len(selected)} ticked neurons.")
+        parts.note(f"From the {len(selected)} ticked {view.unit}s.")
         members = {neuron: (label,) if label else () for neuron, label in selected.items()}
-        saving.save_form(view, "ticked", lambda: Bag(view.run, members, "a list of neurons"))
+        saving.save_form(view, "ticked", lambda: Bag(view.run, members, f"a list of {view.unit}s"))
     else:
-        parts.note("From the most relevant of the matching neurons.")
+        parts.note(f"From the most relevant of the matching {view.unit}s.")
         saving.save_form(
             view,
             "filtered",

@@ -4,8 +4,9 @@ import numpy as np
 import streamlit as st
 
 from neuroncat.app import figures
+from neuroncat.app.captions import number, percent
 from neuroncat.app.pages import edge_parts, parts
-from neuroncat.app.pages.parts import number, percent, term
+from neuroncat.app.pages.parts import term
 from neuroncat.app.pages.view import View
 from neuroncat.catalog import survey
 

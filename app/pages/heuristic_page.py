@@ -6,9 +6,9 @@ import streamlit as st
 from markupsafe import Markup
 
 from neuroncat.app import figures
+from neuroncat.app.captions import percent
 from neuroncat.app.pages import address, cards, parts
 from neuroncat.app.pages.gallery_page import FILTERS, heuristic_filter
-from neuroncat.app.pages.terms import TERMS
 from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import browse, carriers, survey
 from neuroncat.catalog.store.rows import Rows
@@ -20,7 +20,7 @@ def show(view: View) -> None:
     parts.title(
         "Heuristics",
         "A heuristic is a condition on a, b and the result. Those that carry the most come first:"
-        " click one to see its prompts and neurons.",
+        f" click one to see its prompts and {view.unit}s.",
     )
     with view.catalog.session():
         wanted = heuristic_filter(view)
@@ -61,15 +61,15 @@ def _table(rows: Rows, chosen: str) -> None:
     figure = st.column_config.NumberColumn
     columns = {
         "description": st.column_config.TextColumn("Heuristic", width=370),
-        "family": st.column_config.TextColumn("Family", help=TERMS["family"], width=105),
+        "family": st.column_config.TextColumn("Family", help=parts.explained("family"), width=105),
         "rules": figure("Rules", help="Nearly equal rules share a line, and its figures.", width=55),
         "labels": figure(
             "Labels", help="How many labels are one of these rules.", format="localized", width=65
         ),
-        "best": figure("Best strength", help=TERMS["strength"], format="%.2f", width=100),
-        "contribution": figure("Contribution", help=TERMS["contribution"], format="%.3f", width=95),
-        "measured": figure("Measured", help=TERMS["measured"], format="%.3f", width=80),
-        "control": figure("Control", help=TERMS["control"], format="%.3f", width=70),
+        "best": figure("Best strength", help=parts.explained("strength"), format="%.2f", width=100),
+        "contribution": figure("Contribution", help=parts.explained("contribution"), format="%.3f", width=95),
+        "measured": figure("Measured", help=parts.explained("measured"), format="%.3f", width=80),
+        "control": figure("Control", help=parts.explained("control"), format="%.3f", width=70),
     }
     st.dataframe(
         rows.frame()[list(columns)],
@@ -99,8 +99,8 @@ def _rule(view: View, heuristic: str, echoes: bool) -> None:
         parts.facts(
             {
                 "Prompts": f"{len(reach.prompts):,} of {(~reach.grid.missing).sum():,}",
-                "Accuracy on them": parts.percent(reach.correct.mean() if len(reach.prompts) else None),
-                f"Neurons at place {view.place}": f"{total:,}",
+                "Accuracy on them": percent(reach.correct.mean() if len(reach.prompts) else None),
+                f"{view.unit.title()}s at place {view.place}": f"{total:,}",
             }
         )
         st.code(reach.rule.sql, language="sql", wrap_lines=True)
@@ -111,7 +111,7 @@ def _rule(view: View, heuristic: str, echoes: bool) -> None:
         st.html(parts.tag("div", *links, kind="gallery"))
     everything = parts.link(view.link("neurons", heuristic=heuristic, echoes=echoes), f"Browse all {total:,}")
     parts.section(
-        "Its neurons",
+        f"Its {view.unit}s",
         f"Those {'with a stored grid ' * bool(drawn)}in which it carries the most. ",
         everything,
         ".",

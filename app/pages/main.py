@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from shlex import quote
@@ -25,7 +26,7 @@ from neuroncat.app.pages import (
     sql_page,
     study_page,
 )
-from neuroncat.app.pages.terms import TERMS, control_name
+from neuroncat.app.pages.terms import control_name, for_unit
 from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog.errors import CatalogBusyError, NeuroncatError, naming_options
 from neuroncat.catalog.folds import Fold
@@ -73,8 +74,9 @@ def main(path: str, read_only: bool) -> None:
         time.sleep(0.5)  # it is about to ask for another page, which ends this run
     with st.sidebar.container(gap="xxsmall"):
         st.html(parts.tag("div", "neuroncat", kind="brand"))
+        unit = unit_of(Catalog(path), here)
         for page in pages:
-            st.page_link(page, query_params=return_to(page.url_path, here))
+            st.page_link(page, label=for_unit(page.title, unit), query_params=return_to(page.url_path, here))
     current.run()
     tell_browser(here, "last")
 
@@ -99,6 +101,15 @@ def tell_browser(here: address.Address, when: str) -> bool:
     return leaving or bool(here.destination)
 
 
+def unit_of(catalog: Catalog, here: address.Address) -> str:
+    """For the sidebar, which is drawn before the page has chosen its run, or said why it cannot."""
+    with suppress(NeuroncatError):
+        for run in remembered(Catalog.runs, catalog):
+            if here.values.get("run", run.run) == run.run:
+                return run.unit
+    return "neuron"
+
+
 def return_to(page: str, here: address.Address) -> dict[str, str]:
     """A sidebar link's parameters: another page as it was left, or this one afresh, in this run and place."""
     shared = {name: here.values[name] for name in ("run", "place", "fold") if name in here.values}
@@ -118,6 +129,7 @@ def frame(show: Callable[[View], None], catalog: Catalog, read_only: bool) -> No
     try:
         if runs := remembered(Catalog.runs, catalog) if catalog.path.exists() else []:
             run, place = choose(catalog, runs)
+            st.session_state["unit"] = run.unit
             parts.subject(run=run.run, place=place)
             if show is not overview_page.show and (lacking := remembered(Catalog.left_out, catalog, run)):
                 parts.notice(lacking)
@@ -172,12 +184,14 @@ def choose(catalog: Catalog, runs: list[Run]) -> tuple[Run, int]:
     run = remembered(Catalog.run, catalog, address.parameter("run", runs[0].run))
     before = address.current().controls.get("place")
     with st.sidebar:
-        address.choice("Run", "run", list(names), follows=(), format_func=names.get, help=TERMS["run"])
+        address.choice(
+            "Run", "run", list(names), follows=(), format_func=names.get, help=parts.explained("run")
+        )
         parts.note(f"{run.operator} on {catalog.task(run).operands}")
         places, nearest = range(run.places), min(int(before.text) if before else 0, run.places - 1)
         if (given := address.parameter("place", str(nearest))) not in map(str, places):
             raise NeuroncatError(f"run {run.run} has places 0-{run.places - 1}, not {given!r}")
-        return run, address.segments("Place", "place", places, help=TERMS["place"])
+        return run, address.segments("Place", "place", places, help=parts.explained("place"))
 
 
 def choose_fold(catalog: Catalog, run: Run) -> Fold | None:
@@ -185,7 +199,7 @@ def choose_fold(catalog: Catalog, run: Run) -> Fold | None:
         return None
     folds: dict[str, Fold | None] = {"nothing": None} | {fold: fold for fold in get_args(Fold)}
     with st.sidebar:
-        return folds[address.choice("Fold grids by", "fold", list(folds), help=TERMS["fold"])]
+        return folds[address.choice("Fold grids by", "fold", list(folds), help=parts.explained("fold"))]
 
 
 def welcome(catalog: Catalog, read_only: bool) -> None:

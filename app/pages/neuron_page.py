@@ -6,8 +6,9 @@ import numpy as np
 import streamlit as st
 
 from neuroncat.app import figures
+from neuroncat.app.captions import label_words, neuron_name, number, percent
 from neuroncat.app.pages import address, bag_edits, cards, edge_parts, jobs, parts, saving
-from neuroncat.app.pages.parts import code, link, number, percent, term
+from neuroncat.app.pages.parts import code, link, term
 from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import browse, compose, neuron_notes, summary, survey
 from neuroncat.catalog.bags import Neuron
@@ -26,10 +27,10 @@ def show(view: View) -> None:
         with finder:
             chosen = _chosen(view)
         of = portrait(view.catalog, chosen.layer, chosen.neuron, view.place, view.run)
-        parts.subject(run=view.run.run, place=view.place, neuron=cards.neuron_name(*chosen[1:]))
+        parts.subject(run=view.run.run, place=view.place, neuron=neuron_name(*chosen[1:]))
         with heading:
-            words = cards.label_words(of.labels[0]) if of.labels else "No label"
-            parts.title(cards.neuron_name(*chosen[1:]), f"{words}, at ", term("place"), f" {view.place}.")
+            words = label_words(of.labels[0]) if of.labels else "No label"
+            parts.title(neuron_name(*chosen[1:]), f"{words}, at ", term("place"), f" {view.place}.")
         if note := neuron_notes.notes_of(view.catalog, view.run).get(chosen[1:], ""):
             parts.notice(note, kind="info written")
         _facts(of)
@@ -45,23 +46,30 @@ def show(view: View) -> None:
         with annotator:
             bag_edits.edit_note(view, chosen, note)
         with keeper, st.popover("Add to a bag", icon=":material/shopping_bag:", width="stretch"):
-            recipe = cards.neuron_name(*chosen[1:])
+            recipe = neuron_name(*chosen[1:])
             saving.save_form(
                 view, "one", lambda: compose.of_neurons(view.catalog, [chosen], view.run, recipe)
             )
 
 
 def _chosen(view: View) -> Neuron:
-    default = "0:0"
+    default = ""
     if "neuron" not in address.current().values:
-        for _, layer, neuron in remembered(survey.best_examples, view.catalog, view.place, view.run)[:1]:
-            default = f"{layer}:{neuron}"
+        best = remembered(survey.best_examples, view.catalog, view.place, view.run) or browse.neurons_in(
+            browse.find_neurons(view.catalog, browse.NeuronFilter(view.run, view.place), limit=1)[0]
+        )
+        default = f"{best[0].layer}:{best[0].neuron}" if best else "0:0"
     typed = address.text(
-        "Go to neuron", "neuron", default, follows=(), icon=":material/search:", label_visibility="collapsed"
+        f"Go to {view.unit}",
+        "neuron",
+        default,
+        follows=(),
+        icon=":material/search:",
+        label_visibility="collapsed",
     )
     first, *others = compose.parse_neurons(typed, view.place)
     if others:
-        raise NeuroncatError("give one neuron, such as 31:12 or L31 N12")
+        raise NeuroncatError(f"give one {view.unit}, such as 31:12 or L31 N12")
     return first
 
 
@@ -129,7 +137,7 @@ def _labels(view: View, of: Portrait) -> None:
     if not of.labels:
         fitted = summary.coverage(view.catalog, view.run)[view.place]["false_label_rate"] is not None
         parts.notice(
-            "No heuristic describes this neuron on held-out prompts, so its prediction is flat."
+            f"No heuristic describes this {view.unit} on held-out prompts, so its prediction is flat."
             if fitted
             else "This place has too few prompts, so no labels were fitted."
         )
@@ -140,7 +148,7 @@ def _labels(view: View, of: Portrait) -> None:
             [
                 link(
                     view.link("heuristics", heuristic=label["heuristic"], echoes=label["is_echo"]),
-                    cards.label_words(label),
+                    label_words(label),
                 ),
                 *(code(rule.sql), label["family"]),
                 *(percent(label[key]) for key in ("explained", "added", "overlap")),
@@ -208,7 +216,7 @@ def _similar(view: View, of: Portrait) -> None:
     found = remembered(similar, view.catalog, of.neuron.layer, of.neuron.neuron, view.place, view.run)[:6]
     if found:
         parts.section(
-            "Similar neurons",
+            f"Similar {view.unit}s",
             "By the correlation of their grids. A negative one is the same picture inverted.",
         )
         likeness = {Neuron(view.place, row["layer"], row["neuron"]): row["correlation"] for row in found}
@@ -229,7 +237,7 @@ def _elsewhere(view: View, of: Portrait) -> None:
                     *(row["run"], row["operator"], row["place"]),
                     link(
                         view.neuron_link(*of.neuron[1:], run=row["run"], place=row["place"]),
-                        cards.label_words(row),
+                        label_words(row),
                     ),
                     *(percent(row["strength"]), number(row["effect"]), f"{row['rank']:,}"),
                 ]

@@ -3,10 +3,12 @@
 import streamlit as st
 
 from neuroncat.app import figures
+from neuroncat.app.captions import number, percent
 from neuroncat.app.pages import account, cards, parts
-from neuroncat.app.pages.parts import code, link, percent, term
+from neuroncat.app.pages.parts import code, link, term
 from neuroncat.app.pages.view import View
-from neuroncat.catalog import browse, summary, survey
+from neuroncat.catalog import browse, dictionaries, summary, survey
+from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.tasks.task import Task
 
 
@@ -19,12 +21,15 @@ def show(view: View) -> None:
         code("…" * (len(run.template) > 300) + run.template[-300:]),
     )
     with catalog.session():
-        coverage = summary.coverage(catalog, run)
+        coverage, layers = summary.coverage(catalog, run), dictionaries.fit_table(catalog, run)
+        features = sum(row["features"] for row in layers)
         parts.facts(
             {
                 "Accuracy": percent(run.accuracy),
                 "Prompts": f"{run.prompts:,}",
-                "Neurons": f"{run.layers} × {run.neurons_per_layer:,}",
+                view.unit.title() + "s": f"{features:,}"
+                if features
+                else f"{run.layers} × {run.neurons_per_layer:,}",
                 f"Top labelled, place {place}": percent(coverage[place]["top_labelled"]),
                 f"False-label rate, place {place}": percent(coverage[place]["false_label_rate"]),
             }
@@ -69,6 +74,7 @@ def show(view: View) -> None:
                 for row in coverage
             ),
         )
+        _dictionary(layers)
         _runs(view)
 
 
@@ -86,8 +92,8 @@ def _families(view: View) -> None:
 
 def _examples(view: View) -> None:
     parts.section(
-        "The clearest heuristic neurons",
-        "Each square is one neuron's activation on every prompt: a runs up, b runs across, red is positive, blue "
+        f"The clearest heuristic {view.unit}s",
+        f"Each square is one {view.unit}'s activation on every prompt: a runs up, b runs across, red is positive, blue "
         "negative, and grey has no prompt. A heuristic shows as stripes or blocks. ",
         term("Strength"),
         " is how much of the picture the rule explains. These are the clearest of their kinds, so most are less tidy: ",
@@ -97,7 +103,25 @@ def _examples(view: View) -> None:
     if best := survey.best_examples(view.catalog, view.place, view.run):
         cards.gallery(view, browse.describe(view.catalog, view.run, best))
     else:
-        parts.notice("No top neuron at this place has a label, other than an echo.")
+        parts.notice(f"No top {view.unit} at this place has a label, other than an echo.")
+
+
+def _dictionary(rows: Rows) -> None:
+    if rows:
+        parts.section(
+            "How well the dictionary fits",
+            "A feature is alive if it fires on any of these prompts. Active is how many fire at once, on average.",
+        )
+        parts.table(
+            ["Layer", "Reads", ">Features", ">Alive", ">Active", ">Variance reconstructed"],
+            (
+                [
+                    *(row["layer"], row["reads"], f"{row['features']:,}", f"{row['alive']:,}"),
+                    *(number(row["active"], ",.1f"), percent(row["reconstructed"])),
+                ]
+                for row in rows
+            ),
+        )
 
 
 def _runs(view: View) -> None:

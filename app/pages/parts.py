@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from neuroncat.app import plots
 from neuroncat.app.markup import tag as tag
-from neuroncat.app.pages.terms import TERMS
+from neuroncat.app.pages.terms import TERMS, for_unit
 from neuroncat.catalog.store.rows import Rows, printable
 
 
@@ -26,19 +26,17 @@ def code(text: object) -> Markup:
 
 def term(name: str) -> Markup:
     """The word, explained on hover if it is one of the app's terms."""
-    meaning = TERMS.get(name.lower().partition(",")[0])
-    return tag("abbr", name, title=meaning, kind="term") if meaning else tag("span", name)
+    meaning, words = TERMS.get(name.lower().partition(",")[0]), own_words(name)
+    return tag("abbr", words, title=own_words(meaning), kind="term") if meaning else tag("span", words)
 
 
-def percent(share: float | None) -> str:
-    """Never rounded to all or nothing unless it is."""
-    if share is None:
-        return "–"
-    return "<0.1%" if 0 < share < 0.0005 else ">99.9%" if 0.9995 <= share < 1 else number(share, "z.1%")
+def explained(name: str) -> str:
+    """A term's meaning, as the help of a control."""
+    return own_words(TERMS[name])
 
 
-def number(value: float | None, form: str = ".3g") -> str:
-    return "–" if value is None else format(value, form).replace("-", "−")
+def own_words(words: str) -> str:
+    return for_unit(words, st.session_state.get("unit", "neuron"))
 
 
 def title(words: object, *about: object) -> None:

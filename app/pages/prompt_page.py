@@ -6,8 +6,9 @@ from typing import get_args
 import streamlit as st
 
 from neuroncat.app import figures
+from neuroncat.app.captions import neuron_name, number
 from neuroncat.app.pages import address, cards, jobs, parts, trace_part
-from neuroncat.app.pages.parts import code, link, number, tag, term
+from neuroncat.app.pages.parts import code, link, tag, term
 from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import breakdown, survey
 from neuroncat.catalog.errors import NeedsModelError
@@ -105,9 +106,9 @@ def _introduce(view: View, explanation: Explanation) -> None:
         term("lead"),
         f" of {number(token.lead, '.2f')} over ",
         "the average answer token" if right else tag("span", "the right token, ", code(token.right_token)),
-        f". Each neuron{'' if explanation.live else ' with a stored grid'} counts once, under the first of its labels"
+        f". Each {view.unit}{'' if explanation.live else ' with a stored grid'} counts once, under the first of its labels"
         " that is active here, and only by its direct path to the logits. The remainder is all else",
-        "." if explanation.live else ": the other neurons, the attention heads and the embedding.",
+        "." if explanation.live else f": the other {view.unit}s, the attention heads and the embedding.",
     )
 
 
@@ -138,16 +139,16 @@ def _neurons(view: View, explanation: Explanation) -> None:
     def cells(row: Row) -> list[object]:
         at, name = (row["layer"], row["index"]), row["part"]
         if row["part"] == "neuron":
-            name = link(
-                view.neuron_link(*at, place=min(view.place, view.run.places - 1)), cards.neuron_name(*at)
-            )
+            name = link(view.neuron_link(*at, place=min(view.place, view.run.places - 1)), neuron_name(*at))
         elif row["part"] == "head":
             name = cards.head_name(*at)
         labels = (
             tag("div", text, kind="faint" * text.startswith("["))
             for text in (row["labels"] or "").split("; ")
         )
-        broken = tag("b", "Here the neuron goes against its first label.") if row["breaks_label"] else ""
+        broken = (
+            tag("b", f"Here the {view.unit} goes against its first label.") if row["breaks_label"] else ""
+        )
         amounts = (number(row[key], ".2f") for key in shown)
         return [tag("span", name, kind="whole"), tag("div", *labels, broken), *amounts]
 

@@ -24,7 +24,7 @@ def attempt(change: Callable[[], tuple[str, str | None]]) -> None:
 
 
 def counted(count: int, view: View) -> str:
-    return f"{count:,} {view.run.unit}{'s' * (count != 1)}"
+    return f"{count:,} {view.unit}{'s' * (count != 1)}"
 
 
 def limit_input(key: str) -> int:

@@ -1,5 +1,7 @@
 """The app's terms, each explained once. Pages show these beside the term, or on hovering over it."""
 
+import re
+
 TERMS = {
     "run": "One model, operator, template and operand range.",
     "fold": "A sampled grid shows no stripes. Folded, each cell is the mean over the operands that share their last"
@@ -59,6 +61,11 @@ CONTROLS = {
     "run": "Run",
     "value": "Value",
 }
+
+
+def for_unit(words: str, unit: str) -> str:
+    """The app's own words, never a user's, for a run whose units may be features."""
+    return re.sub(r"\b[Nn]euron(?=s?\b)", lambda found: unit.title() if found[0][0] == "N" else unit, words)
 
 
 def control_name(keyword: str) -> str:

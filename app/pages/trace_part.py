@@ -4,8 +4,9 @@ from pathlib import Path
 
 import streamlit as st
 
+from neuroncat.app.captions import number
 from neuroncat.app.pages import jobs, parts, saving
-from neuroncat.app.pages.parts import code, link, number, term
+from neuroncat.app.pages.parts import code, link, term
 from neuroncat.app.pages.view import View, remembered
 from neuroncat.app.trace_drawing import trace_svg
 from neuroncat.catalog.store.reader import Catalog
@@ -21,7 +22,11 @@ def show(view: View, prompt: str) -> Trace | None:
     """Draws the prompt's stored trace at the view's place, or offers to make it."""
     parts.section(
         "From the operands to the logit",
-        *("A ", term("trace"), " follows this token through the heads and neurons that do most for its "),
+        *(
+            "A ",
+            term("trace"),
+            f" follows this token through the heads and {view.unit}s that do most for its ",
+        ),
         *(term("lead"), ", by every path. Point at a node to see its edges, and click it to open it."),
     )
     if view.place >= view.run.places:
@@ -52,7 +57,9 @@ def buttons(view: View, trace: Trace) -> None:
         parts.download("Edges as CSV", trace.edges.to_csv, f"{name}.csv")
         if not view.read_only:
             with st.popover("Make a bag of the graph", icon=":material/shopping_bag:"):
-                parts.note("A bag takes the neurons at the positions that predict the answer, and no heads.")
+                parts.note(
+                    f"A bag takes the {view.unit}s at the positions that predict the answer, and no heads."
+                )
                 saving.save_form(view, "trace-bag", lambda: trace.as_bag(view.catalog))
 
 

@@ -23,6 +23,11 @@ class View:
     read_only: bool
     fold: Fold | None = None
 
+    @property
+    def unit(self) -> str:
+        """What the pages call one of the run's units: "neuron", or "feature" for a dictionary's."""
+        return self.run.unit
+
     def link(self, page: str, **parameters: object) -> str:
         """The address of a page, in this run and place unless the parameters name others."""
         here = {"run": self.run.run, "place": self.place} | ({"fold": self.fold} if self.fold else {})

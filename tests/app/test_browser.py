@@ -23,7 +23,7 @@ from neuroncat.catalog.export import export
 from neuroncat.catalog.merge import merge
 from neuroncat.catalog.writer import delete_run
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=25_000)
 HOSTILE = "<img src=x id=injected> ![x](y.png) **bold** :red[x]"
 
 
@@ -53,7 +53,7 @@ def opened(browser, app):
     """A tab whose addresses are the app's. It may fetch only from the loopback."""
     with browser.new_context(base_url=app, viewport={"width": 1400, "height": 1000}) as context:
         tab, hosts = context.new_page(), set()
-        tab.set_default_timeout(60_000)
+        tab.set_default_timeout(25_000)
         tab.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
         yield tab
     assert hosts <= {"127.0.0.1", None}
