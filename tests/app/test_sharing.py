@@ -119,17 +119,22 @@ def test_pages_draw_and_search_from_a_disk(index, whole, browser):
     assert complaints == []
 
 
-def test_publishing_replaces_only_its_own_pages_and_only_if_asked(command, small, tmp_path):
-    (mine := tmp_path / "CNAME").write_text("mine")
-    (index := tmp_path / "index.html").write_text("mine")
-    (stale := tmp_path / "neuroncat-pages" / "stale.html").parent.mkdir()
-    stale.touch()
-    arguments = "publish", tmp_path, "--top", 1, "--db", small.path
+def test_publishing_replaces_only_its_own_pages_and_only_if_asked(command, small, catalog, tmp_path):
+    merge(catalog, small)
+    (stale := tmp_path / "site" / "neuroncat-pages" / "stale.html").parent.mkdir(parents=True)
+    mine, index = (stale.parent.with_name(name) for name in ("CNAME", "index.html"))
+    for path in (stale, mine, index):
+        path.write_text("mine")
+    arguments = "publish", index.parent, "--top", 1, "--db", catalog.path
     code, _, err = command(*arguments)
     assert (code, "--overwrite" in err, index.read_text()) == (1, True, "mine")
     assert command(*arguments, "--overwrite")[0] == 0
-    assert "is an extract" in index.read_text(encoding="utf-8")
-    assert (mine.read_text(), stale.exists(), len(list(tmp_path.iterdir()))) == ("mine", False, 3)
+    assert (mine.read_text(), stale.exists(), len(list(index.parent.iterdir()))) == ("mine", False, 3)
+    runs = re.findall(r'href="(.+?run-\d.html)"', index.read_text(encoding="utf-8"))
+    assert sorted("is an extract" in (index.parent / each).read_text(encoding="utf-8") for each in runs) == [
+        0,
+        1,
+    ]
 
 
 def test_an_extract_gives_the_whole_runs_figures(whole, small):
@@ -201,5 +206,3 @@ def test_an_extract_is_never_taken_for_its_run_and_replaces_no_whole_one(command
     merge(sent, whole)
     assert (counts(sent, "tiny"), counts(sent, "tiny-2")) == (before, counts(whole, "tiny"))
     assert command(*arguments, "--overwrite")[0] == 1 and len(sent.runs()) == 2
-    listing = sent.publish(tmp_path / "both", top=1).read_text(encoding="utf-8")
-    assert re.findall(r'href="neuroncat-pages/(run-\d.html)"', listing) == ["run-1.html", "run-2.html"]
