@@ -75,7 +75,7 @@ class NeuronFilter:
 
         The view `neuron_labels` would join a million to their heuristics.
         """
-        kept = LAYER, NEURON, TURN, column("explained"), column("contribution")
+        kept = LAYER, NEURON, TURN, column("explained", Float), column("contribution", Float)
         found = self.rows("stored_labels", *kept)
         return self._of_rules(
             found.where(*search.on_labels, *search.on_neurons, column("is_echo") == self.echoes), search
@@ -122,7 +122,7 @@ def _hits(
         raise NeuroncatError(f"unknown order {order!r}: choose from {', '.join(ORDERS)}")
     search = wanted.searched(catalog)
     key = ORDERS["contribution" if order == "relevance" and not search.matches else order]
-    figures = map(column, ("place", "effect", "explained", "direct_logit"))
+    figures: list[Any] = [column(name) for name in ("place", "effect", "explained", "direct_logit")]
     neurons = wanted.rows("stored_neurons", LAYER, NEURON, *figures).where(*search.on_neurons)
     join = "JOIN" if search.asks_for_labels else "LEFT JOIN"
     by_key = "key DESC NULLS LAST, turn IS NULL, effect DESC, layer, neuron"
