@@ -262,7 +262,8 @@ def _add_labels(catalog: Catalog, explanation: Explanation, rows: Sequence[Row])
     for row, fit in zip(rows, fits, strict=True):
         labels = fit.real or fit.labels
         row["labels"] = "; ".join(
-            label.words if label.active(problem)[0] else f"[{label.words}]" for label in labels
+            ("{}" if label.active(problem)[0] else "[{}]").format(label.describe(problem.task))
+            for label in labels
         )
         row["breaks_label"] = bool(fit.broken(problem, row["activation"])[0])
 

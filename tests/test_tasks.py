@@ -313,6 +313,16 @@ def test_own_variables_are_stored_and_steered(every):
     assert run.load(quiet=True).steer(bag, 1, "variables['wraps']", sample=5)[0]["n"] == 5
 
 
+def test_words_are_given_and_shown_as_words(every):
+    run = every["words"]
+    bag, model = run.bag(neurons=top_neurons(run)).save("days"), run.load(quiet=True)
+    assert model.steer(bag, DAYS[4].upper(), sample=5) == model.steer(bag, 4, sample=5)
+    with pytest.raises(neuroncat.NeuroncatError, match=f"takes one of {DAYS[0]}, "):
+        model.steer(bag, "Someday")
+    shown = "".join(row["labels"] or "" for row in model.explain(f"{DAYS[0]}, 10").table())
+    assert any(day in shown for day in DAYS)
+
+
 def test_comparing_merging_and_like(every, tmp_path):
     merged, words = neuroncat.Catalog(tmp_path / "merged.duckdb"), every["words"]
     merge(merged, every.path)

@@ -1,5 +1,6 @@
 """Commands that test claims on the model."""
 
+import re
 from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
@@ -67,7 +68,7 @@ def ablate(
 @commands.command()
 def steer(
     name: BagName,
-    to: Annotated[str, Option(help="The chosen value, or several: 3, or 0,1,2.")],
+    to: Annotated[str, Option(help="The chosen value, or several: 3, 0,1,2 or Friday.")],
     variable: Annotated[
         str | None,
         Option(help="A SQL expression of a, b and result.", show_default="result % 10; for words, result"),
@@ -86,7 +87,7 @@ def steer(
     db: Db = DB,
 ) -> None:
     """Move a bag's neurons towards a chosen value, and count how often the model follows."""
-    chosen = numbers(to, "--to")
+    chosen = [value for value in re.split(r",|(?<=\d)\s+(?=-?\d)", to) if value.strip()]
     from neuroncat.ingest import steer
 
     show(

@@ -69,7 +69,7 @@ class LoadedModel:
     def steer(
         self,
         bag: str | Bag,
-        to: int | Sequence[int],
+        to: int | str | Sequence[int | str],
         variable: str | None = None,
         *,
         mode: Literal["clamp", "shift"] = "clamp",

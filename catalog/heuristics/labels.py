@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from neuroncat.catalog.heuristics import Heuristic
-from neuroncat.catalog.tasks.task import Problems
+from neuroncat.catalog.tasks.task import Problems, Task
 
 MOSTLY_WRITTEN = 0.8  # a rule is an echo if the written tokens account for this share of its own variance,
 ADDS_NOTHING = 0.01  # or if, beyond them, it explains less than this share of the neuron's
@@ -44,13 +44,11 @@ class Label:
     def active_when(self) -> str:
         return self.rule.sql if self.active_inside else f"NOT ({self.rule.sql})"
 
-    @property
-    def words(self) -> str:
-        """From its active side: "high if a < b", or "low unless a < b"."""
+    def describe(self, task: Task) -> str:
+        """From its active side: "high if a < b", or "low unless a is Monday". SQL is shorter, but shows no words."""
+        rule = self.rule.describe(task) if task.a.words or task.b.words or task.answers else self.rule.sql
         direction = "high" if (self.coefficient > 0) == self.active_inside else "low"
-        return (
-            f"{'echo: ' * self.is_echo}{direction} {'if' if self.active_inside else 'unless'} {self.rule.sql}"
-        )
+        return f"{'echo: ' * self.is_echo}{direction} {'if' if self.active_inside else 'unless'} {rule}"
 
 
 @dataclass(frozen=True)

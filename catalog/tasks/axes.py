@@ -98,9 +98,19 @@ def _read_list(values: list[Any], name: str) -> list[int] | list[str]:
         values = sorted(map(int, values))
     elif not all(isinstance(value, str) and value.strip() and value.isprintable() for value in values):
         raise NeuroncatError(f"{name} must list either whole numbers or words, each word on one line")
+    elif all(re.fullmatch(r"\s*-?\d{1,18}\s*", value) for value in values) and not _count_from_zero(values):
+        raise NeuroncatError(
+            f"{name} lists numbers in quotes, whose codes would be their positions: drop the quotes"
+        )
     if repeated := [value for value, count in Counter(values).items() if count > 1]:
         raise NeuroncatError(f"{name} lists {repeated[0]!r} twice")
     return [str(value) if isinstance(value, str) else value for value in values]
+
+
+def _count_from_zero(texts: list[str]) -> bool:
+    """As 00, 01, 02 and 0, 1, 10 do. Each such text's code is the number that it spells."""
+    spelt = [str(int(text)) for text in texts]
+    return any(spelt == [np.base_repr(code, base) for code in range(len(texts))] for base in range(2, 11))
 
 
 def _is_whole(value: object) -> bool:

@@ -1,5 +1,6 @@
 """Steering: give a bag's neurons their mean under a chosen value of some variable, and see if the answer follows."""
 
+import re
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -30,7 +31,7 @@ MEANS_SAMPLE = 1000  # fitting prompts that are run for neurons without a stored
 def steer(
     catalog: Catalog,
     bag: str | Bag,
-    to: int | Sequence[int],
+    to: int | str | Sequence[int | str],
     variable: str | None = None,
     *,
     mode: Literal["clamp", "shift"] = "clamp",
@@ -52,8 +53,7 @@ def steer(
     check_can_store(catalog.path)
     check_seed(seed)
     check_count(sample, option("sample"))
-    chosen = list(dict.fromkeys(np.ravel(to).tolist()))
-    if mode not in ("clamp", "shift") or not np.isfinite(scale) or not chosen:
+    if mode not in ("clamp", "shift") or not np.isfinite(scale) or not np.size(to):
         raise NeuroncatError(
             f"{option('mode')} is clamp or shift, {option('scale')} a number, and {option('to')} a value"
         )
@@ -66,6 +66,7 @@ def steer(
     if variable is None:
         units = "abs(result) % 10" if problems.task.has_negative_results else "result % 10"
         variable = "result" if problems.task.answers else units
+    chosen = _codes(np.ravel(to).tolist(), problems.task.words(variable.strip()))
     steered = SteeredVariable(catalog, variable, every, places)
     if unseen := [value for value in chosen if value not in steered.truth[~held_out]]:
         raise NeuroncatError(f"no fitting prompt has {variable} = {unseen[0]}")
@@ -105,6 +106,16 @@ def steer(
         scale=scale,
     )
     return Rows(_summary(value, before[goal == value], after[goal == value]) for value in chosen)
+
+
+def _codes(values: list[object], words: tuple[str, ...]) -> list[int]:
+    """The distinct values, each given as a whole number or as one of the variable's words."""
+    codes = {word.lower(): code for code, word in enumerate(words)}
+    texts = [str(value).strip().lower() for value in values]
+    if strange := [text for text in texts if text not in codes and not re.fullmatch(r"-?\d{1,18}", text)]:
+        kinds = f"one of {', '.join(words)}" if words else "whole numbers with commas between them"
+        raise NeuroncatError(f"{option('to')} takes {kinds}, not {strange[0]!r}")
+    return list(dict.fromkeys(codes[text] if text in codes else int(text) for text in texts))
 
 
 def _summary(chosen: int, before: np.ndarray, after: np.ndarray) -> Row:

@@ -56,7 +56,7 @@ def fit_labels(
             f"{task!r} is not a task: make one with `make_task`, or read one with `catalog.task`"
         )
     problems = task.problems() if isinstance(task, Task) else task
-    grids = _as_grids(activations, len(problems))
+    grids, centre, unit = _standardised(_as_grids(activations, len(problems)))
     held = split(problems, seed) if held_out is None else np.asarray(held_out)
     check_halves(problems, held)
     tokens = np.zeros((len(problems), 0), dtype=np.int64) if written is None else np.asarray(written)
@@ -73,7 +73,13 @@ def fit_labels(
             raise NeuroncatError("the activations hold NaN, infinite or huge values")
         moments = Moments(fitter.written, sums, resolution_of(grids.dtype))
         found = fitter.fit_moments(moments)
-        labels += ({"unit": first + at, **row} for at, row in label_rows(book, found, moments.fitting_mean))
+        for at, row in label_rows(book, found, moments.fitting_mean):
+            own = first + at
+            sizes = {
+                "coefficient": row["coefficient"] * unit[own],
+                "baseline": row["baseline"] * unit[own] + centre[own],
+            }
+            labels.append({"unit": own} | row | sizes)
         for variable, wave in waves.items():
             for at, figures in enumerate(wave.strongest(moments).T.tolist()):
                 if not np.isnan(figures[0]):
@@ -135,4 +141,13 @@ def _as_grids(activations: Any, prompts: int) -> Tensor:
         raise NeuroncatError(
             f"the activations must be real numbers of shape [{prompts:,} prompts, units], not {list(grids.shape)}"
         )
-    return grids if grids.is_floating_point() else grids.float()
+    return grids if grids.is_floating_point() else grids.double()
+
+
+def _standardised(grids: Tensor) -> tuple[Tensor, list[float], list[float]]:
+    """The columns, with what was taken off each and what it was divided by. Sums are in float32, which float64 can outrange."""
+    if grids.dtype != torch.float64:
+        return grids, [0.0] * grids.shape[1], [1.0] * grids.shape[1]
+    centre, spread = grids.mean(0), grids.std(0)
+    unit = torch.where(spread > 1e-12 * centre.abs(), spread, torch.inf)  # any less is rounding
+    return ((grids - centre) / unit).float(), centre.tolist(), unit.tolist()

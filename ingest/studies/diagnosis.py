@@ -121,7 +121,8 @@ class Diagnosis:
         for suspect in worst:
             _, layer, neuron = suspect.neuron
             values = self.catalog.grids(self.place, self.run, [(layer, neuron)]).values[0, judged]
-            about = {"condition": suspect.label.words, "cases": "wrong", "layer": layer, "neuron": neuron}
+            label = suspect.label.describe(problems.task)
+            about = {"condition": label, "cases": "wrong", "layer": layer, "neuron": neuron}
             yield self._split(LOST, suspect.lost(problems, values), wrong, **about)
             yield self._split(BROKEN, suspect.fit.broken(problems, values), wrong, **about)
 

@@ -76,6 +76,20 @@ def test_the_figures_are_least_squares_on_the_halves_given():
     )
 
 
+def test_no_offset_or_scale_hides_a_rule():
+    problems = make_task("add", operands="0-19").problems()
+    step = 1.0 * (problems.a >= 10)
+    found = fit_labels(np.c_[1e7 + step, 1e-20 * step, 0 * step, 0 * step + 0.1], problems).labels
+    low, high = (
+        [row["baseline"] + row["coefficient"] * (row["polarity"] == side) for row in found]
+        for side in (-1, 1)
+    )
+    assert [row["unit"] for row in found] == [0, 1]
+    assert [low[0] - 1e7, high[0] - 1e7, low[1] * 1e20, high[1] * 1e20] == pytest.approx(
+        [0, 1, 0, 1], abs=1e-4
+    )
+
+
 def test_what_the_written_tokens_say_is_no_label():
     problems = make_task("add", operands="0-19").problems()
     tens, rules = problems.result // 10, [Range("result", 10, 19), Range("a", 0, 9)]
