@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # PyPI's torch is built for CUDA 13, which needs NVIDIA's driver 580. An older driver gets the CUDA 12 build.
 OLD_DRIVER = $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | awk '/^[0-9]/ && $$1 + 0 < 580')
 TORCH_INDEX ?= $(if $(OLD_DRIVER),https://download.pytorch.org/whl/cu126)
-PIP = $(BIN)/pip install --quiet --constraint constraints.txt
+PIP = $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 
 .PHONY: demo install test lint
 
@@ -22,7 +22,7 @@ $(VENV)/installed: pyproject.toml constraints.txt Makefile
 	touch $@
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # mypy finds the three packages through a scratch folder that has the name they install under.
 lint: install

@@ -69,16 +69,6 @@ def open_places(catalog: Catalog, run: Run) -> dict[int, str]:
     return {row["place"]: names[row["place"]] for row in rows if row["choices"] > 1}
 
 
-def stability(catalog: Catalog, run: RunName = None) -> Rows:
-    """At each place, the correlation of the labels' contributions between the two halves of the prompts."""
-    catalog.check_whole(run := catalog.run(run))
-    return catalog.sql(
-        "SELECT place, nullif(corr(contribution, held_out_contribution), 'nan') AS correlation FROM stored_labels"
-        " WHERE run = $run AND NOT is_echo GROUP BY place ORDER BY place",
-        run=run.run,
-    )
-
-
 def replay_results(catalog: Catalog, experiment: str) -> Rows:
     return catalog.sql(
         "SELECT place, arm, labels, accuracy, low, high, prompts FROM replay_results"

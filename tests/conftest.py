@@ -8,6 +8,11 @@ from neuroncat.ingest import ingest
 from neuroncat.ingest.progress import QUIET
 
 
+def pytest_collection_modifyitems(items):
+    """The longest single tests go first, so that no worker is left to run one alone at the end."""
+    items.sort(key=lambda item: item.path.stem not in ("test_stand_in", "test_crashes", "test_cluster"))
+
+
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("modèle à moi"), tiny.model())

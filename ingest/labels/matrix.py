@@ -145,7 +145,7 @@ def _as_grids(activations: Any, prompts: int) -> Tensor:
 
 
 def _standardised(grids: Tensor) -> tuple[Tensor, list[float], list[float]]:
-    """The columns, with what was taken off each and what it was divided by. Sums are in float32, which float64 can outrange."""
+    """The columns, with each one's centre and unit. Sums are in float32, whose range float64 can pass."""
     if grids.dtype != torch.float64:
         return grids, [0.0] * grids.shape[1], [1.0] * grids.shape[1]
     centre, spread = grids.mean(0), grids.std(0)

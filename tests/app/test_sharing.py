@@ -176,7 +176,6 @@ def test_an_extract_refuses_what_needs_the_neurons_that_it_lacks(whole, small, m
         lambda: similar.clusters(small),
         lambda: paper_labels(small),
         lambda: survey.families_by_layer(small),
-        lambda: usage.stability(small),
         lambda: misfires.suspects(small, run, 0, np.arange(2), np.arange(2, 4)),
         lambda: small.compare("tiny", "tiny"),
         lambda: small["tiny"].load(),
