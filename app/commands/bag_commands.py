@@ -38,7 +38,12 @@ def create(
     name: BagName,
     where: Annotated[str | None, Option(metavar="CONDITION", help="On neuron_labels.")] = None,
     for_: Annotated[
-        str | None, Option("--for", metavar="CONDITION", help="On prompts: neurons that raise their answers.")
+        str | None,
+        Option(
+            "--for",
+            metavar="CONDITION",
+            help="Prompts, as 'ends in 7' or SQL: neurons that raise their answers.",
+        ),
     ] = None,
     prompt: Annotated[str | None, Option(help="Such as '36 + 59': neurons that are active on it.")] = None,
     neurons: Annotated[str | None, Option(help="Such as '31:12, 30:7' (layer:neuron).")] = None,
@@ -84,7 +89,9 @@ def shrink(
     fall: Annotated[
         float, Option(help="The share of the matching right answers that it must take away.")
     ] = 0.8,
-    on: Annotated[str | None, Option(metavar="CONDITION", help="The prompts that count as matching.")] = None,
+    on: Annotated[
+        str | None, Option(metavar="CONDITION", help="The prompts that count as matching, in words or SQL.")
+    ] = None,
     sample: Annotated[
         int, Option(help="Prompts to choose the size on, and of each kind to judge it on.")
     ] = 100,

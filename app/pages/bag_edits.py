@@ -11,7 +11,7 @@ from neuroncat.catalog.bags import Bag, Neuron, editing
 
 
 def edit_bag(view: View, bag: Bag) -> None:
-    with st.popover("Edit", icon=":material/edit:", width="stretch", key=_key("edit", bag)):
+    with st.popover("Edit", icon=":material/edit:", key=_key("edit", bag)):
         with st.form(_key("describe", bag), border=False):
             name = st.text_input("Name", bag.name, key=_key("name", bag)).strip()
             note = st.text_area("Note", bag.note or "", key=_key("note", bag))
@@ -26,7 +26,7 @@ def delete_bag(view: View, bag: Bag) -> None:
         bags.delete_bag(view.catalog, bag.name)
         return f"Deleted bag {bag.name}.", view.link("bags")
 
-    with st.popover("Delete", icon=":material/delete:", width="stretch", key=_key("ask", bag)):
+    with st.popover("Delete", icon=":material/delete:", key=_key("ask", bag)):
         if st.button("Delete this bag and its results", key=_key("delete", bag)):
             attempt(delete)
 

@@ -45,7 +45,7 @@ def show(view: View) -> None:
     if (asked := address.parameter("bag", names[-1], follows=())) not in names:
         bags.load_bag(view.catalog, asked)  # an earlier edition, or else it says which bags there are
         names = [*names, asked]
-    chooser, editor, remover = st.columns([6, 1.4, 1.4], vertical_alignment="bottom")
+    chooser = st.container(horizontal=True, vertical_alignment="bottom")
     with view.catalog.session():
         with chooser:
             bag = bags.load_bag(view.catalog, address.choice("Bag", "bag", names, follows=()))
@@ -87,9 +87,8 @@ def show(view: View) -> None:
         _results(view, done)
     if not view.read_only:
         _ablate(view, bag)
-        with editor:
+        with chooser:
             bag_edits.edit_bag(view, bag)
-        with remover:
             bag_edits.delete_bag(view, bag)
 
 

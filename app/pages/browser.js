@@ -48,6 +48,7 @@ function saveSvg(plot) {
   const layout = {
     ...plot.layout,
     paper_bgcolor,
+    font: { ...plot.layout.font, family: "Arial, Helvetica, sans-serif" }, // a reader lacks the app's, and wider letters would collide
     title: { ...heading, yref: "container", y: 1, yanchor: "top", pad: { t: 20 } },
     margin: { ...plot.layout.margin, t: margin.t + room },
   };

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import streamlit as st
 
@@ -30,7 +31,7 @@ def show(view: View) -> None:
     wanted = _filter(view)
     summary, *controls = st.columns([5, 2, 2, 2.2], vertical_alignment="center")
     with controls[0]:
-        by = {"format_func": "By {}".format, "label_visibility": "collapsed"}
+        by: dict[str, Any] = {"format_func": "By {}".format, "label_visibility": "collapsed"}
         order = address.choice("Sort by", "sort", list(browse.ORDERS), follows=(), **by)
     with controls[1]:
         layout = address.segments("Show as", "as", list(SIZES), label_visibility="collapsed", width="stretch")
@@ -162,7 +163,9 @@ def _table(view: View, rows: Rows, order: str) -> dict[Neuron, str | None]:
 def _bag(view: View, wanted: NeuronFilter, selected: dict[Neuron, str | None]) -> None:
     if selected:
         parts.note(f"From the {len(selected)} ticked {view.unit}s.")
-        members = {neuron: (label,) if label else () for neuron, label in selected.items()}
+        members: dict[Neuron, tuple[str, ...]] = {
+            neuron: (label,) if label else () for neuron, label in selected.items()
+        }
         saving.save_form(view, "ticked", lambda: Bag(view.run, members, f"a list of {view.unit}s"))
     else:
         parts.note(f"From the most relevant of the matching {view.unit}s.")

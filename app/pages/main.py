@@ -112,7 +112,9 @@ def unit_of(catalog: Catalog, here: address.Address) -> str:
 
 def return_to(page: str, here: address.Address) -> dict[str, str]:
     """A sidebar link's parameters: another page as it was left, or this one afresh, in this run and place."""
-    shared = {name: here.values[name] for name in ("run", "place", "fold") if name in here.values}
+    shared: dict[str, str] = {
+        name: here.values[name] for name in ("run", "place", "fold") if name in here.values
+    }
     left = st.session_state.get(f"left-{page}")
     return left.moved(shared) if left and page != here.page else shared
 

@@ -22,7 +22,7 @@ MODULI = (*range(2, 14), 15, 20, 25, 50, 100)
 
 
 def show(view: View) -> None:
-    heading, finder, keeper, annotator = st.columns([6, 2, 2, 1.5], vertical_alignment="center")
+    heading, finder, keeper, annotator = st.columns([5, 2.4, 2.1, 2.1], vertical_alignment="center")
     with view.catalog.session():
         with finder:
             chosen = _chosen(view)

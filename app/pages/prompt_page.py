@@ -1,7 +1,7 @@
 """Prompt: the heuristics adding up to the model's answer."""
 
 from dataclasses import replace
-from typing import get_args
+from typing import Any, get_args
 
 import streamlit as st
 
@@ -113,7 +113,7 @@ def _introduce(view: View, explanation: Explanation) -> None:
 
 
 def _sum(view: View, explanation: Explanation) -> None:
-    words = {"format_func": "By {}".format, "label_visibility": "collapsed"}
+    words: dict[str, Any] = {"format_func": "By {}".format, "label_visibility": "collapsed"}
     by = address.segments("Group by", "by", get_args(breakdown.GroupBy), **words)
     grouped = breakdown.break_down(view.catalog, explanation, view.place, by)
     wide, narrow = st.columns([3, 2], gap="large")

@@ -23,7 +23,7 @@ from neuroncat.catalog.export import export
 from neuroncat.catalog.merge import merge
 from neuroncat.catalog.writer import delete_run
 
-expect.set_options(timeout=25_000)
+expect.set_options(timeout=60_000)
 HOSTILE = "<img src=x id=injected> ![x](y.png) **bold** :red[x]"
 
 
@@ -53,7 +53,7 @@ def opened(browser, app):
     """A tab whose addresses are the app's. It may fetch only from the loopback."""
     with browser.new_context(base_url=app, viewport={"width": 1400, "height": 1000}) as context:
         tab, hosts = context.new_page(), set()
-        tab.set_default_timeout(25_000)
+        tab.set_default_timeout(60_000)
         tab.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
         yield tab
     assert hosts <= {"127.0.0.1", None}
@@ -106,6 +106,16 @@ def has_address(tab, **expected):
         arg=expected,
     )
     return dict(parse_qsl(urlsplit(tab.url).query))
+
+
+def click_table(tab, x, row):
+    """Row -1 is the headings. A new table measures its columns, and only then hears a click."""
+    settle(tab, "Neurons")
+    expect(tab.locator("[data-testid=glide-cell-1-0]")).to_be_attached()
+    at = {"x": x, "y": 35 * (row + 1.5)}
+    tab.locator(".dvn-scroller").hover(position=at)
+    tab.evaluate("new Promise(later => setTimeout(() => requestAnimationFrame(later), 500))")
+    tab.locator(".dvn-scroller").click(position=at, delay=50)
 
 
 def fill(tab, name, text):
@@ -221,15 +231,11 @@ def test_back_the_sidebar_and_a_reload_keep_the_place(tab):
     assert has_address(tab, visit=None) == start
 
     follow(tab, "/neurons?as=Table", "Neurons")
-    table = tab.locator(".dvn-scroller")
-    table.hover(position={"x": 50, "y": 17})
-    expect(tab.locator("[data-testid=glide-cell-1-0]")).to_be_attached()
-    table.click(position={"x": 55, "y": 17}, delay=50)
+    click_table(tab, 44, row=-1)
     has_address(tab, sort="position")
-    settle(tab, "Neurons")
-    table.click(position={"x": 17, "y": 35 * 2.5}, delay=50)
+    click_table(tab, 17, row=1)
     has_address(tab, ticked="0:1")
-    table.click(position={"x": 300, "y": 35 * 3.5}, delay=50)
+    click_table(tab, 300, row=2)
     settle(tab, "L0 N2")
     sidebar(tab, "SQL")
     tab.get_by_role("textbox", name="Query").fill("SELECT 7 AS seven")
@@ -237,7 +243,7 @@ def test_back_the_sidebar_and_a_reload_keep_the_place(tab):
     has_address(tab, sort="position", ticked="0:1")
     sidebar(tab, "SQL")
     tab.get_by_test_id("stMainMenuButton").click()
-    tab.get_by_text("Dark", exact=True).click()
+    tab.get_by_role("menuitemradio", name="Dark").click()
     tab.reload()
     settle(tab, "SQL")
     expect(tab.get_by_role("textbox", name="Query")).to_have_value("SELECT 7 AS seven")

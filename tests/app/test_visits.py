@@ -20,7 +20,7 @@ from neuroncat.catalog.writer import delete_run
 from neuroncat.ingest import ingest
 from neuroncat.ingest.progress import QUIET
 
-TITLES = [title for title, _, _ in main.PAGES]
+TITLES = [title for title, _, _ in main.PAGES if title != "SQL"]  # the console is the same for every run
 
 
 @pytest.fixture(scope="module")

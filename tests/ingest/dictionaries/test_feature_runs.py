@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import visiting
 
 from neuroncat import Catalog, NeuroncatError
 from neuroncat.catalog import compose, dictionaries, summary
@@ -254,3 +255,10 @@ def test_replay_puts_the_features_of_the_chosen_layers_at_their_means(made):
     assert (rows[1]["arm"], rows[1]["accuracy"]) == ("means", np.mean(right))
     with pytest.raises(NeuroncatError, match="must be among those of run model-mine-add: 0, 2"):
         replay(made.catalog, layers=[1], **made.given)
+
+
+def test_the_pages_speak_of_features(made):
+    for title in ("Overview", "Neurons", "Neuron", "Heuristics", "Prompt"):
+        page = visiting.visit(made.catalog, title)
+        text = visiting.words(page).replace(str(made.catalog.path.parent), "").lower()
+        assert visiting.errors(page) == [] and "feature" in text and " neuron" not in text, title
