@@ -30,7 +30,7 @@ _PLAIN = (
 
 
 @dataclass(frozen=True)
-class _Subject:
+class _Topic:
     sql: str
     words: tuple[str, ...]  # that its values stand for
     others: dict[str, str]  # every subject's SQL, by its name
@@ -81,7 +81,7 @@ def _phrase(text: str, task: Task) -> str | None:
     while text:
         if subject := re.match(rf"({_any([*both, *names])})(?: |(?=[<>=]))", text, re.IGNORECASE):
             named, text = list(both.get(subject[1].lower(), [subject[1].lower()])), text[subject.end() :]
-        clauses = [_clause(text, _Subject(names[name], task.words(names[name]), names)) for name in named]
+        clauses = [_clause(text, _Topic(names[name], task.words(names[name]), names)) for name in named]
         read = [clause for clause in clauses if clause]
         if len(read) < len(named) or len({rest for _, rest in read}) > 1:
             return None
@@ -90,7 +90,7 @@ def _phrase(text: str, task: Task) -> str | None:
     return sql.strip()
 
 
-def _clause(text: str, subject: _Subject) -> tuple[str, str] | None:
+def _clause(text: str, subject: _Topic) -> tuple[str, str] | None:
     """The SQL of the predicate that the text begins with, and the rest of the text."""
     negation = re.match(r"(?:(is |are )|do(?:es)? )not ", text, re.IGNORECASE)
     if negation:
@@ -130,7 +130,7 @@ def _remainders(number: str, modulus: int, choices: str) -> str:
     )
 
 
-def _ending(subject: _Subject, choices: str) -> str:
+def _ending(subject: _Topic, choices: str) -> str:
     """Each choice has as many digits as it is written with: 7 is not 07."""
     each = [choices] if " to " in choices.lower() else re.findall(r"\d+", choices)
     widths = [max(map(len, re.findall(r"\d+", choice))) for choice in each]
@@ -141,25 +141,25 @@ def _ending(subject: _Subject, choices: str) -> str:
     return f"({' OR '.join(endings)})"
 
 
-def _digits(subject: _Subject, said: str, *_: str) -> str:
+def _digits(subject: _Topic, said: str, *_: str) -> str:
     columns = ((DIGIT_NAMES.index(name), digit) for name, digit in re.findall(_DIGIT, said.lower()))
     return " AND ".join(f"abs({subject.sql}) // {10**power} % 10 = {digit}" for power, digit in columns)
 
 
-def _wave(subject: _Subject, percent: str, period: str, peak: str) -> str:
+def _wave(subject: _Topic, percent: str, period: str, peak: str) -> str:
     return f"cos(2 * pi() * ({subject.sql} - {peak}) / ({period})) > cos(pi() * {percent} / 100)"
 
 
-def _among(subject: _Subject, choices: str) -> str:
+def _among(subject: _Topic, choices: str) -> str:
     found = re.findall(rf"(?:^|{_OR})({subject.values})(?={_OR}|$)", choices, re.IGNORECASE)
     return f"{subject.sql} IN ({', '.join(map(subject.value, found))})"
 
 
-def _between(subject: _Subject, low: str, high: str) -> str:
+def _between(subject: _Topic, low: str, high: str) -> str:
     return f"{subject.sql} BETWEEN {subject.value(low)} AND {subject.value(high)}"
 
 
-def _compared(sign: str) -> Callable[[_Subject, str], str]:
+def _compared(sign: str) -> Callable[[_Topic, str], str]:
     return lambda subject, other: f"{subject.sql} {sign} {subject.value(other)}"
 
 

@@ -9,7 +9,7 @@ from neuroncat.catalog.store.rows import Rows, printable
 from neuroncat.catalog.store.runs import METHOD, Run
 
 CANNOT_DO_BELOW = 0.1
-CANNOT_DO = "This model cannot do this task. Its labels say how neurons respond, not how it calculates."
+CANNOT_DO = "This model cannot do this task. Its labels say how {unit}s respond, not how it calculates."
 UNTRAINED = (
     "This is an untrained twin: its weights are random. Its labels show what the architecture alone gives."
 )
@@ -52,7 +52,7 @@ def warnings(catalog: Catalog, run: Run) -> Iterator[str]:
     if run.untrained:
         yield UNTRAINED
     elif run.accuracy < CANNOT_DO_BELOW:
-        yield CANNOT_DO
+        yield CANNOT_DO.format(unit=run.unit)
     elif guess := _guess_as_good(catalog, run):
         yield guess
     if run.method < METHOD:
