@@ -41,7 +41,7 @@ def test_all_stores_every_study_and_one_report_and_a_repeat_only_reads(
     report = (tmp_path / "neuroncat-report.html").read_text(encoding="utf-8")
     sections = re.findall(r"<section.*?</section>", report, re.DOTALL)
     assert len(sections) == 16 and all(
-        "Plotly.newPlot" in section and "<table>" in section for section in sections
+        '<div class="chart"' in section and "<table>" in section for section in sections
     )
     assert not re.search(r"<(script|link|img)[^>]* (src|href)=", report.split("</head>")[1])
     lacking = (
