@@ -22,6 +22,7 @@ from neuroncat.catalog.bags import load_bag, save_bag
 from neuroncat.catalog.export import export
 from neuroncat.catalog.merge import merge
 from neuroncat.catalog.writer import delete_run
+from neuroncat.ingest import trace
 
 expect.set_options(timeout=60_000)
 HOSTILE = "<img src=x id=injected> ![x](y.png) **bold** :red[x]"
@@ -287,11 +288,13 @@ def test_no_grid_is_under_250_px_and_nothing_leaves_the_window(tab):
 
 def test_a_strangers_catalog_stays_text_and_read_only_offers_no_change(browser, catalog):
     save_bag(catalog, HOSTILE, replace(compose.where(catalog, "true", limit=3), recipe=HOSTILE))
+    traced = trace(catalog, "9 + 14", place=0, nodes=12)
     with catalog.session(write=True) as connection:
         for change in (
             "runs SET model = $x, template = $x || template",
             "heuristics SET description = $x, family = $x",
             "tokens SET token = $x || token",
+            "traces SET tokens = list_transform(tokens, lambda token: $x)",
             "neuron_outputs SET promoted = list_transform(promoted, lambda token: $x)",
         ):
             connection.exec_driver_sql(f"UPDATE {change}", {"x": HOSTILE})
@@ -307,3 +310,14 @@ def test_a_strangers_catalog_stays_text_and_read_only_offers_no_change(browser, 
             expect(tab.get_by_test_id("stMain")).to_contain_text(HOSTILE)
             assert tab.locator("#injected, img[src$='y.png'], strong:text-is('bold')").count() == 0
             assert tab.get_by_role("button", name=re.compile("bag|Ablate|Delete|Record")).count() == 0
+
+        tab.goto("/prompt?prompt=9%2B14")
+        settle(tab, "Prompt")
+        expect(tab.locator("svg.nc-trace")).to_contain_text(HOSTILE)
+        assert tab.locator("#injected").count() == tab.get_by_role("button", name="bag").count() == 0
+        graph = json.loads(downloaded(tab, tab.get_by_role("button", name="Neuronpedia graph"))[1])
+        assert [link["weight"] for link in graph["links"]] == [edge["weight"] for edge in traced.edges]
+        assert downloaded(tab, tab.locator(".st-key-trace-svg button"))[1].startswith("<svg")
+        unit = next(node for node in traced.nodes if node.kind == "unit")
+        tab.locator(".nc-node", has_text=f"{unit.node}, effect").click()
+        settle(tab, f"L{unit.layer} N{unit.number}")
