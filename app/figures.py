@@ -11,13 +11,14 @@ import plotly.graph_objects as go
 
 from neuroncat.app import plots
 from neuroncat.app.plots import BLUE, DOWN, GREY, ORANGE, PALETTE, RED, SKY, UP
-from neuroncat.catalog import bags, misfires, survey
-from neuroncat.catalog.breakdown import Breakdown
-from neuroncat.catalog.folds import Fold, folded
+from neuroncat.catalog import bags, survey
+from neuroncat.catalog.browsing.breakdown import Breakdown
 from neuroncat.catalog.portrait import Portrait
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows, printable
+from neuroncat.catalog.studies import misfires
+from neuroncat.catalog.tasks.folds import Fold, folded
 from neuroncat.catalog.tasks.task import Problems, Task
 
 

@@ -14,11 +14,11 @@ from neuroncat.app.trace_layout import (
 )
 from neuroncat.app.trace_shapes import GREY, INK, frame, shape, shortened, signed, text
 from neuroncat.catalog.bags import Neuron
-from neuroncat.catalog.browse import grids_of
-from neuroncat.catalog.folds import Fold, folded
+from neuroncat.catalog.browsing.browse import grids_of
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import printable
+from neuroncat.catalog.tasks.folds import Fold, folded
 from neuroncat.catalog.traces import Node, Trace, visible
 
 Address = Callable[[Node], str | None]  # where a click on a node leads

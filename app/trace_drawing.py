@@ -19,9 +19,9 @@ from neuroncat.app.trace_layout import (
     routes,
 )
 from neuroncat.app.trace_shapes import GREY, frame, shape, shortened, signed, text
-from neuroncat.catalog.folds import Fold
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import printable
+from neuroncat.catalog.tasks.folds import Fold
 from neuroncat.catalog.traces import LOGIT, Node, Trace
 
 RAISES, LOWERS = "#d6604d", "#4393c3"  # the two sides of a grid's colours

@@ -12,9 +12,9 @@ import torch
 import typer
 
 from neuroncat import Catalog
-from neuroncat.catalog.asking import find_problem
 from neuroncat.catalog.compose import parse_neurons
 from neuroncat.catalog.store.rows import Rows
+from neuroncat.catalog.tasks.asking import find_problem
 from neuroncat.catalog.traces.requests import NODES
 from neuroncat.ingest import Subject, trace
 from neuroncat.ingest.interventions.activations import sites

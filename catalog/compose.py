@@ -6,7 +6,6 @@ from itertools import islice
 
 import numpy as np
 
-from neuroncat.catalog.asking import find_problem, outside
 from neuroncat.catalog.bags import Bag, Neuron, Pair, recipe_of
 from neuroncat.catalog.errors import NeuroncatError, check_count, option
 from neuroncat.catalog.heuristics.labels import Label
@@ -14,6 +13,7 @@ from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.store.weights import answer_columns, sampled_gradients, weights_on_answers
+from neuroncat.catalog.tasks.asking import find_problem, outside
 from neuroncat.catalog.tasks.task import Problems
 
 DEFAULT_LIMIT = 50

@@ -16,11 +16,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from neuroncat.catalog.asking import find_problem
 from neuroncat.catalog.errors import NeedsModelError, NeuroncatError, check_count, option
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows, one_line, printable
 from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.tasks.asking import find_problem
 from neuroncat.catalog.tasks.task import Problems
 
 COUNT = 5  # neurons shown that raised a token, and as many that lowered it

@@ -64,7 +64,7 @@ def format_for(path: Path, asked: str | None) -> str:
     """A file whose ending names no format gets JSON, unless that ending belongs to another kind of table."""
     if not asked and path.suffix.lower() in (".xlsx", ".xls", ".ods", ".tsv", ".feather", ".arrow", ".pq"):
         raise NeuroncatError(f"a bag cannot be written as {path.suffix}: use .csv or .parquet")
-    return format_of(path, asked, FORMATS) or "json"
+    return asked or format_of(path, None, FORMATS) or "json"
 
 
 def export_bytes(

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from neuroncat.catalog import summary, survey
 from neuroncat.catalog.bags import Neuron
-from neuroncat.catalog.browse import neurons_in
+from neuroncat.catalog.browsing.browse import neurons_in
+from neuroncat.catalog.browsing.showcase import EXTRACTED, leading_neurons
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.showcase import EXTRACTED, leading_neurons
 from neuroncat.catalog.store import file, paths, schema
 from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog, RunName

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from neuroncat.catalog.asking import operator_in, read_pair
 from neuroncat.catalog.bags import Neuron
-from neuroncat.catalog.browse import neurons_in
+from neuroncat.catalog.browsing.browse import neurons_in
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.heuristics import Heuristic
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.tasks.asking import operator_in, read_pair
 from neuroncat.catalog.tasks.task import Problems
 
 UNLABELLED = "no label"

@@ -9,9 +9,9 @@ from neuroncat.app.objects import recast
 from neuroncat.app.objects.bound_bag import BoundBag
 from neuroncat.app.objects.bound_run import BoundRun
 from neuroncat.catalog.bags import list_bags, load_bag
+from neuroncat.catalog.browsing.showcase import EXTRACTED, PUBLISHED
 from neuroncat.catalog.compare import Comparison, compare
 from neuroncat.catalog.extract import extract
-from neuroncat.catalog.showcase import EXTRACTED, PUBLISHED
 from neuroncat.catalog.store.paths import DEFAULT_PATH
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows, html_block

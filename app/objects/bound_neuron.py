@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 from neuroncat.catalog import neuron_notes
 from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.folds import Fold
 from neuroncat.catalog.portrait import Portrait, portrait
 from neuroncat.catalog.similar import similar
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row, Rows, html_block, one_line
 from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.tasks.folds import Fold
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

@@ -13,16 +13,16 @@ from neuroncat.app.objects.bound_trace import BoundTrace
 from neuroncat.app.objects.findings import BoundExplanation, StudyReport
 from neuroncat.app.objects.loaded_model import LoadedModel
 from neuroncat.catalog import compose, summary, usage
+from neuroncat.catalog.browsing.showcase import EXTRACTED, PUBLISHED
 from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.explain import explain
 from neuroncat.catalog.extract import extract
-from neuroncat.catalog.folds import Fold
 from neuroncat.catalog.importing import read_bag
-from neuroncat.catalog.showcase import EXTRACTED, PUBLISHED
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows, html_block
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.studies.results import Result, list_studies
+from neuroncat.catalog.tasks.folds import Fold
 from neuroncat.catalog.tasks.task import Task
 from neuroncat.catalog.traces import Trace
 from neuroncat.catalog.traces.requests import list_traces

@@ -8,8 +8,9 @@ from neuroncat.app.captions import measurement, neuron_name, number, percent
 from neuroncat.app.pages import cards, jobs, parts
 from neuroncat.app.pages.parts import link, tag, term
 from neuroncat.app.pages.view import View, remembered
-from neuroncat.catalog import carriers, usage
-from neuroncat.catalog.carriers import Carrier
+from neuroncat.catalog import usage
+from neuroncat.catalog.browsing import carriers
+from neuroncat.catalog.browsing.carriers import Carrier
 from neuroncat.catalog.compare import twins
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.store.runs import Run

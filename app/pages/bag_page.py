@@ -11,8 +11,9 @@ from neuroncat.app.captions import number, percent
 from neuroncat.app.pages import address, bag_edits, cards, jobs, parts, saving
 from neuroncat.app.pages.parts import code, link
 from neuroncat.app.pages.view import View
-from neuroncat.catalog import bags, browse, compose
+from neuroncat.catalog import bags, compose
 from neuroncat.catalog.bags import Bag, designs, editing
+from neuroncat.catalog.browsing import browse
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.export import SUFFIXES, export
 from neuroncat.catalog.store import console

@@ -10,11 +10,11 @@ from markupsafe import Markup
 from neuroncat.app.captions import label_words, neuron_name, strength_and_contribution
 from neuroncat.app.pages.parts import link, tag
 from neuroncat.app.pages.view import View
-from neuroncat.catalog.browse import grids_of, neurons_in
-from neuroncat.catalog.folds import folded
+from neuroncat.catalog.browsing.browse import grids_of, neurons_in
 from neuroncat.catalog.neuron_notes import notes_of
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.rows import Row
+from neuroncat.catalog.tasks.folds import folded
 from neuroncat.catalog.tasks.task import Problems
 
 FIRST_WRONG = "wrong"  # as the Prompt page's `token`: if the answer goes wrong, open where it does

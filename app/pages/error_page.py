@@ -11,9 +11,10 @@ from neuroncat.app.captions import percent
 from neuroncat.app.pages import address, cards, jobs, parts
 from neuroncat.app.pages.parts import link
 from neuroncat.app.pages.view import View, remembered
-from neuroncat.catalog import browse, misfires, usage
+from neuroncat.catalog import usage
+from neuroncat.catalog.browsing import browse
 from neuroncat.catalog.store.rows import Row, printable
-from neuroncat.catalog.studies import error_steps
+from neuroncat.catalog.studies import error_steps, misfires
 from neuroncat.catalog.studies.results import Result, stored_results
 
 GALLERY = 6

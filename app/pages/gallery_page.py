@@ -9,9 +9,9 @@ import streamlit as st
 from neuroncat.app.captions import label_words
 from neuroncat.app.pages import address, cards, parts, saving
 from neuroncat.app.pages.view import View, remembered
-from neuroncat.catalog import browse
 from neuroncat.catalog.bags import Bag, Neuron
-from neuroncat.catalog.browse import NeuronFilter
+from neuroncat.catalog.browsing import browse
+from neuroncat.catalog.browsing.browse import NeuronFilter
 from neuroncat.catalog.store.rows import Rows
 
 SIZES = {"Gallery": 24, "Table": 200}

@@ -10,7 +10,8 @@ from neuroncat.app.captions import percent
 from neuroncat.app.pages import address, cards, parts
 from neuroncat.app.pages.gallery_page import FILTERS, heuristic_filter
 from neuroncat.app.pages.view import View, remembered
-from neuroncat.catalog import browse, carriers, survey
+from neuroncat.catalog import survey
+from neuroncat.catalog.browsing import browse, carriers
 from neuroncat.catalog.store.rows import Rows
 
 GALLERY = 12

@@ -29,11 +29,11 @@ from neuroncat.app.pages import (
 from neuroncat.app.pages.terms import control_name, for_unit
 from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog.errors import CatalogBusyError, NeuroncatError, naming_options
-from neuroncat.catalog.folds import Fold
 from neuroncat.catalog.store.paths import DEFAULT_PATH, stamp
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.studies.results import list_studies
+from neuroncat.catalog.tasks.folds import Fold
 
 # Each page's title, Material icon and function. Its address is its title in lower case.
 PAGES: list[tuple[str, str, Callable[[View], None]]] = [

@@ -10,8 +10,9 @@ from neuroncat.app.captions import label_words, neuron_name, number, percent
 from neuroncat.app.pages import address, bag_edits, cards, edge_parts, jobs, parts, saving
 from neuroncat.app.pages.parts import code, link, term
 from neuroncat.app.pages.view import View, remembered
-from neuroncat.catalog import browse, compose, neuron_notes, summary, survey
+from neuroncat.catalog import compose, neuron_notes, summary, survey
 from neuroncat.catalog.bags import Neuron
+from neuroncat.catalog.browsing import browse
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.heuristics.vocabulary import PLAIN_VARIABLES
 from neuroncat.catalog.portrait import Portrait, answer_weights, elsewhere, portrait, tokens_written

@@ -7,7 +7,8 @@ from neuroncat.app.captions import number, percent
 from neuroncat.app.pages import account, cards, parts
 from neuroncat.app.pages.parts import code, link, term
 from neuroncat.app.pages.view import View
-from neuroncat.catalog import browse, dictionaries, summary, survey
+from neuroncat.catalog import dictionaries, summary, survey
+from neuroncat.catalog.browsing import browse
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.tasks.task import Task
 

@@ -10,7 +10,8 @@ from neuroncat.app.captions import neuron_name, number
 from neuroncat.app.pages import address, cards, jobs, parts, trace_part
 from neuroncat.app.pages.parts import code, link, tag, term
 from neuroncat.app.pages.view import View, remembered
-from neuroncat.catalog import breakdown, survey
+from neuroncat.catalog import survey
+from neuroncat.catalog.browsing import breakdown
 from neuroncat.catalog.errors import NeedsModelError
 from neuroncat.catalog.explain import Explanation, explain
 from neuroncat.catalog.store.rows import Row

@@ -7,10 +7,10 @@ from shlex import quote
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
-from neuroncat.catalog.folds import Fold
 from neuroncat.catalog.store.paths import stamp
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.tasks.folds import Fold
 
 T = TypeVar("T")
 

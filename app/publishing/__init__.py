@@ -7,8 +7,8 @@ from pathlib import Path
 from neuroncat.app.publishing.local_paths import named_paths
 from neuroncat.app.publishing.rendering import FILES, INDEX, Website
 from neuroncat.app.publishing.run_pages import RunPages
+from neuroncat.catalog.browsing.showcase import PUBLISHED
 from neuroncat.catalog.errors import NeuroncatError, check_count, option
-from neuroncat.catalog.showcase import PUBLISHED
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.studies.results import stored_results
 

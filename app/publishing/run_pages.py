@@ -8,11 +8,12 @@ from markupsafe import Markup
 
 from neuroncat.app.publishing.rendering import INDEX, Website
 from neuroncat.app.trace_drawing import trace_svg
-from neuroncat.catalog import bags, browse, carriers, dictionaries, summary, usage
+from neuroncat.catalog import bags, dictionaries, summary, usage
 from neuroncat.catalog.bags import Neuron, designs
+from neuroncat.catalog.browsing import browse, carriers
+from neuroncat.catalog.browsing.showcase import leading_neurons
 from neuroncat.catalog.neuron_notes import notes_of
 from neuroncat.catalog.portrait import answer_weights, portrait
-from neuroncat.catalog.showcase import leading_neurons
 from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row

@@ -18,12 +18,12 @@ from itertools import chain, islice
 
 import psutil
 
-from neuroncat.catalog import phrases
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.store import file, schema
 from neuroncat.catalog.store.literals import quoted
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows
+from neuroncat.catalog.tasks import phrases
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ import duckdb
 import numpy as np
 from sqlalchemy import Connection
 
-from neuroncat.catalog import phrases
 from neuroncat.catalog.errors import NeuroncatError, StaleError, first_line, option
 from neuroncat.catalog.heuristics import Heuristic, from_term_rows
 from neuroncat.catalog.heuristics.labels import Fit, Label
@@ -26,6 +25,7 @@ from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.store.stored_tasks import read_task
 from neuroncat.catalog.store.streams import Stream
+from neuroncat.catalog.tasks import phrases
 from neuroncat.catalog.tasks.task import Problems, Task
 
 if TYPE_CHECKING:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from neuroncat.catalog.asking import find_problem
 from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed, option
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.runs import METHOD, Run, identity_of
+from neuroncat.catalog.tasks.asking import find_problem
 from neuroncat.catalog.tasks.task import Problems
 from neuroncat.catalog.traces import Trace
 

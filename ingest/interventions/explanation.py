@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroncat.catalog.asking import find_problem
 from neuroncat.catalog.explain import Contributions, Explanation, TokenExplanation, extremes, stored_or_live
 from neuroncat.catalog.store.reader import Catalog, RunName
+from neuroncat.catalog.tasks.asking import find_problem
 from neuroncat.ingest.interventions.activations import sites
 from neuroncat.ingest.interventions.edits import answers_under, intervene
 from neuroncat.ingest.interventions.effects import Effects, Part

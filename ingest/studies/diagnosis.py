@@ -13,13 +13,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from neuroncat.catalog import misfires, usage
+from neuroncat.catalog import usage
 from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.bags.random_control import control_pool, same_layers
 from neuroncat.catalog.heuristics.labels import Label
-from neuroncat.catalog.misfires import Suspect
 from neuroncat.catalog.store.rows import Row
+from neuroncat.catalog.studies import misfires
 from neuroncat.catalog.studies.error_steps import BROKEN, ERROR_RATE, LOST, REPAIRED, SHARE
+from neuroncat.catalog.studies.misfires import Suspect
 from neuroncat.catalog.tasks.task import Task
 from neuroncat.ingest.interventions.edits import Treatment, neuron_edits
 from neuroncat.ingest.labels import control

@@ -13,9 +13,10 @@ from playwright.sync_api import expect
 import neuroncat
 from neuroncat import NeuroncatError
 from neuroncat.app.publishing.local_paths import without_paths
-from neuroncat.catalog import browse, compose, misfires, similar, summary, survey, usage
+from neuroncat.catalog import compose, similar, summary, survey, usage
 from neuroncat.catalog.bags import designs, load_bag, save_bag
 from neuroncat.catalog.bags.editing import set_bag_note
+from neuroncat.catalog.browsing import browse
 from neuroncat.catalog.explain import explain
 from neuroncat.catalog.export import export
 from neuroncat.catalog.merge import merge
@@ -23,6 +24,7 @@ from neuroncat.catalog.neuron_notes import set_note
 from neuroncat.catalog.paper import paper_labels
 from neuroncat.catalog.portrait import portrait
 from neuroncat.catalog.store import schema
+from neuroncat.catalog.studies import misfires
 from neuroncat.ingest import Subject, ablate, ingest, replay, trace
 from neuroncat.ingest.progress import QUIET
 from neuroncat.ingest.studies import study

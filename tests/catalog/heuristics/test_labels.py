@@ -5,8 +5,9 @@ import pytest
 import tiny
 
 from neuroncat import Catalog
-from neuroncat.catalog import breakdown, browse, compose, summary, survey
+from neuroncat.catalog import compose, summary, survey
 from neuroncat.catalog.bags import coverage
+from neuroncat.catalog.browsing import breakdown, browse
 from neuroncat.ingest import Subject, explain, ingest
 from neuroncat.ingest.progress import QUIET
 

@@ -94,9 +94,10 @@ def test_commands_write_the_format_that_the_file_is_named_for(command, catalog, 
     assert command("sql", "SELECT run FROM runs", "-o", "r.md", *db)[0] == 0
     assert (tmp_path / "r.md").read_text() == "| run |\n|---|\n| tiny |\n"
     assert "\ntiny & " in command("runs", "--format", "latex", *db)[1]
+    assert command("export", "few", "-o", "asked.csv", "--format", "json", *db)[0] == 0
+    assert (tmp_path / "asked.csv").read_text().startswith("{")
     late = "SELECT if(range < 999999, 1, error('too far')) FROM range(1000000)"
     for arguments, cause in [
-        (("export", "few", "-o", "c.parquet", "--format", "json"), "named as parquet"),
         (("export", "few", "-o", "c.xlsx"), ".xlsx"),
         (("sql", late, "-o", "c.parquet"), "the query failed"),
     ]:

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from neuroncat import NeuroncatError, make_task
-from neuroncat.catalog.asking import find_problem, read_pair
-from neuroncat.catalog.folds import folded
 from neuroncat.catalog.store.grids import Grid
+from neuroncat.catalog.tasks.asking import find_problem, read_pair
+from neuroncat.catalog.tasks.folds import folded
 from neuroncat.catalog.tasks.templates import Template
 
 

@@ -7,8 +7,9 @@ import tiny
 import torch
 
 from neuroncat import Catalog
-from neuroncat.catalog import browse, compose, usage
+from neuroncat.catalog import compose, usage
 from neuroncat.catalog.bags import save_bag
+from neuroncat.catalog.browsing import browse
 from neuroncat.catalog.summary import summary
 from neuroncat.ingest import Subject, ingest, replay
 from neuroncat.ingest.labels.strata import Strata

@@ -1,8 +1,9 @@
 """The neurons that stand for a run when it is shared."""
 
-from neuroncat.catalog import carriers, usage
+from neuroncat.catalog import usage
 from neuroncat.catalog.bags import Neuron
-from neuroncat.catalog.browse import neurons_in
+from neuroncat.catalog.browsing import carriers
+from neuroncat.catalog.browsing.browse import neurons_in
 from neuroncat.catalog.errors import check_count, option
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run

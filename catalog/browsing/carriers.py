@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from neuroncat.catalog import usage
 from neuroncat.catalog.bags import Neuron
-from neuroncat.catalog.browse import grids_of, neurons_in
+from neuroncat.catalog.browsing.browse import grids_of, neurons_in
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row, Rows

@@ -3,7 +3,8 @@ from collections import Counter
 import pytest
 
 from neuroncat import NeuroncatError, ingest
-from neuroncat.catalog import breakdown, survey
+from neuroncat.catalog import survey
+from neuroncat.catalog.browsing import breakdown
 from neuroncat.catalog.explain import explain
 
 

@@ -6,9 +6,10 @@ import pytest
 
 from neuroncat import NeuroncatError
 from neuroncat.app.pages.view import remembered
-from neuroncat.catalog import browse, carriers, compose, survey, usage
+from neuroncat.catalog import compose, survey, usage
 from neuroncat.catalog.bags import bag_names, save_bag
-from neuroncat.catalog.browse import NeuronFilter, find_neurons
+from neuroncat.catalog.browsing import browse, carriers
+from neuroncat.catalog.browsing.browse import NeuronFilter, find_neurons
 from neuroncat.catalog.heuristics import OneOf, Range, Residues
 from neuroncat.catalog.tasks.definitions import make_task
 from neuroncat.catalog.tasks.task import Problems

@@ -9,8 +9,8 @@ from sqlalchemy import Select, and_, case, column, literal, select, table, true,
 from sqlalchemy.types import Boolean, Float, Integer
 
 from neuroncat.catalog.bags import Bag, Neuron, recipe_of
+from neuroncat.catalog.browsing.search import HEURISTIC, LAYER, NEURON, Condition, Search, read_search
 from neuroncat.catalog.errors import NeuroncatError, check_count, option
-from neuroncat.catalog.search import HEURISTIC, LAYER, NEURON, Condition, Search, read_search
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.literals import as_text, listed
 from neuroncat.catalog.store.reader import Catalog

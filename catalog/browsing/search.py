@@ -12,7 +12,7 @@ import numpy as np
 from sqlalchemy import ColumnElement, and_, column, func, literal, or_, select, table, true, tuple_
 from sqlalchemy.types import Boolean, Integer, String
 
-from neuroncat.catalog import asking, compose, phrases
+from neuroncat.catalog import compose
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.heuristics import Term
 from neuroncat.catalog.heuristics.vocabulary import PLAIN_VARIABLES
@@ -20,6 +20,7 @@ from neuroncat.catalog.store import console
 from neuroncat.catalog.store.paths import stamp
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.tasks import asking, phrases
 from neuroncat.catalog.tasks.task import Problems
 
 LAYER, NEURON, HEURISTIC = column("layer", Integer), column("neuron", Integer), column("heuristic", String)

@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 from neuroncat import NeuroncatError
-from neuroncat.catalog import phrases
 from neuroncat.catalog.heuristics.families import FAMILIES
+from neuroncat.catalog.tasks import phrases
 from neuroncat.catalog.tasks.definitions import make_task
 
 SIGNED = make_task("add", operands=(-12, 25))

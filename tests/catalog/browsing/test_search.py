@@ -3,8 +3,8 @@ import pytest
 
 from neuroncat import NeuroncatError
 from neuroncat.app.captions import label_words
-from neuroncat.catalog import browse, search
-from neuroncat.catalog.browse import NeuronFilter, find_neurons
+from neuroncat.catalog.browsing import browse, search
+from neuroncat.catalog.browsing.browse import NeuronFilter, find_neurons
 from neuroncat.catalog.heuristics import Range, Residues
 from neuroncat.catalog.writer import insert, remove
 
