@@ -75,7 +75,7 @@ def show(view: View) -> None:
                 for row in coverage
             ),
         )
-        _dictionary(layers)
+        _dictionary(view, layers)
         _runs(view)
 
 
@@ -107,11 +107,12 @@ def _examples(view: View) -> None:
         parts.notice(f"No top {view.unit} at this place has a label, other than an echo.")
 
 
-def _dictionary(rows: Rows) -> None:
+def _dictionary(view: View, rows: Rows) -> None:
     if rows:
         parts.section(
             "How well the dictionary fits",
-            "A feature is alive if it fires on any of these prompts. Active is how many fire at once, on average.",
+            "A feature is alive if it fires on any of these prompts. Active is how many fire at once, on average. ",
+            f"{dictionaries.splicing(view.catalog, view.run)}.",
         )
         parts.table(
             ["Layer", "Reads", ">Features", ">Alive", ">Active", ">Variance reconstructed"],
