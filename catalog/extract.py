@@ -34,7 +34,7 @@ def extract(
     top: int = EXTRACTED,
     overwrite: bool = False,
 ) -> Catalog:
-    """Of one run, or of all: the `top` leading neurons of each place, and those that the overview and results show.
+    """Of one run, or of all: the `top` leading neurons of each place, and those of the overview, results and notes.
 
     `overwrite` replaces an earlier extract, but never a catalog that holds a whole run.
     """
@@ -69,7 +69,10 @@ def _kept_neurons(catalog: Catalog, run: Run, top: int) -> list[Neuron]:
     used = catalog.sql(
         "SELECT place, layer, neuron FROM bag_neurons WHERE run = $run UNION"
         " SELECT place, layer, number FROM trace_nodes WHERE run = $run AND kind = 'unit' AND place IS NOT NULL UNION"
-        " SELECT place, layer, neuron FROM study_results WHERE run = $run AND neuron IS NOT NULL AND place IS NOT NULL",
+        " SELECT place, layer, neuron FROM study_results WHERE run = $run AND neuron IS NOT NULL AND place IS NOT NULL"
+        " UNION SELECT place, source_layer, source_number FROM mean_edges WHERE run = $run AND source_kind = 'unit'"
+        " UNION SELECT place, layer, neuron FROM stored_neurons JOIN neuron_notes USING (run, layer, neuron)"
+        " WHERE run = $run",
         run=run.run,
     )
     shown = (neuron for place in range(run.places) for neuron in survey.best_examples(catalog, place, run))
@@ -120,7 +123,7 @@ def _selection(table: str, kept: str) -> str:
         )
     if "experiment" in columns:
         return f"SELECT * REPLACE (left(md5(experiment || $identity), 12) AS experiment) {query}"
-    if "neuron" in columns and "bag" not in columns:
+    if "neuron" in columns and "bag" not in columns and table != "neuron_notes":
         keys = ", ".join(key for key in ADDRESS if key in columns)
         return f"FROM ({query}) SEMI JOIN {kept} USING ({keys}) ORDER BY {keys}"
     return query

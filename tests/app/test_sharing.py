@@ -20,11 +20,12 @@ from neuroncat.catalog.browsing import browse
 from neuroncat.catalog.explain import explain
 from neuroncat.catalog.export import export
 from neuroncat.catalog.merge import merge
-from neuroncat.catalog.neuron_notes import set_note
+from neuroncat.catalog.neuron_notes import notes_of, set_note
 from neuroncat.catalog.paper import paper_labels
 from neuroncat.catalog.portrait import portrait
 from neuroncat.catalog.store import schema
 from neuroncat.catalog.studies import misfires
+from neuroncat.catalog.traces import feeds
 from neuroncat.ingest import Subject, ablate, ingest, replay, trace
 from neuroncat.ingest.progress import QUIET
 from neuroncat.ingest.studies import study
@@ -162,6 +163,17 @@ def test_an_extract_gives_the_whole_runs_figures(whole, small):
     for text in (summary.summary(small), explain(small, "7 + 8").describe(small)):
         assert f"holds {kept} of the whole run's {of} neurons" in text
     assert "extract" in compose.where(small, "true").recipe
+
+
+def test_an_extract_keeps_the_neurons_of_notes_and_edges(catalog, tmp_path):
+    study(catalog, "edges", sample=8, top=16, progress=QUIET)
+    [weakest] = catalog.sql("SELECT layer, neuron FROM neurons WHERE place = 0 ORDER BY effect LIMIT 1")
+    set_note(catalog, *weakest.values(), "weak, but odd")
+    small = neuroncat.open(catalog.path).extract(tmp_path / "small.duckdb", top=1)
+    assert notes_of(small) == notes_of(catalog) and portrait(small, *weakest.values())
+    fed = feeds.linked_nodes(catalog, "logit", "source")
+    assert any(row["description"] for row in fed) and feeds.linked_nodes(small, "logit", "source") == fed
+    assert feeds.heuristics_served(small) == feeds.heuristics_served(catalog)
 
 
 def test_an_extract_refuses_what_needs_the_neurons_that_it_lacks(whole, small, model_folder):
