@@ -19,7 +19,8 @@ _SIGNS = {
     "<": "below|under|less than|smaller than|<",
     ">": "above|over|more than|greater than|larger than|>",
 }
-_IS, _WHOLE, _OR = r"(?:is |are |equals |equal to |is equal to |==? ?)", r"\d{1,18}", r"(?:,? or |, ?)"
+_IS, _WHOLE = r"(?:is |are |equals |equal to |is equal to |==? ?)", r"\d{1,18}"
+_OR = r"(?:,? or |, |,(?!\d{3}\b))"  # 1,200 is not a list of 1 and 200
 _REMAINDERS = rf"({_WHOLE}(?: (?:round )?to {_WHOLE}|(?:{_OR}{_WHOLE})*))"
 _DIGIT = rf"({'|'.join(DIGIT_NAMES)}) digit (\d)"
 # SQL of these words and signs alone takes a moment, and no memory, whoever wrote it.

@@ -68,6 +68,7 @@ def test_short_phrases_and_sql_however_spaced():
         "a and b are even": (a % 2 == 0) & (b % 2 == 0),
         "a is odd or b is above a and at most 3": (a % 2 == 1) | (b > a) & (b <= 3),
         "a does not end in 1 and is not negative": (abs(a) % 10 != 1) & (a >= 0),
+        "b is 1,3, 100": np.isin(b, (1, 3, 100)),
         "b between -3 and 4": (b >= -3) & (b <= 4),
         "low unless a<b": a >= b,
         "Echo of the written tokens: high when the result is 3 or 4": np.isin(result, (3, 4)),
@@ -77,6 +78,7 @@ def test_short_phrases_and_sql_however_spaced():
 
 
 def test_other_sql_is_left_alone_and_an_impossible_phrase_is_refused():
+    assert phrases.as_sql("result is 1,200", SIGNED) == "result is 1,200"
     for text in ("text LIKE '1 mod 2%'", "if(a > 3, b, a) = 2", "a is null", "len(range(a)) > 3"):
         assert phrases.as_sql(text, SIGNED) == text and not phrases.is_plain(text)
     with pytest.raises(NeuroncatError, match="12 cannot be the remainder of a division by 10"):
