@@ -268,7 +268,7 @@ def _json_lines(value: Any, indent: str = "") -> str:
     """JSON with a line for each neuron or prompt, rather than for each number."""
     inner = indent + "  "
     if isinstance(value, dict) and value:
-        lines = [f"{inner}{json.dumps(key)}: {_json_lines(item, inner)}" for key, item in value.items()]
+        lines = [f"{inner}{json.dumps(str(key))}: {_json_lines(item, inner)}" for key, item in value.items()]
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return "[\n" + ",\n".join(inner + json.dumps(item) for item in value) + f"\n{indent}]"
