@@ -32,7 +32,7 @@ def strength_and_contribution(row: Row) -> str:
     return f"{strength}{measure}\N{NO-BREAK SPACE}{number(row[measure], '.2g')}"
 
 
-def measurement(row: Row) -> str:
+def measurement(row: Row, unit: str) -> str:
     """Of a row of `heuristic_contributions` that has one."""
     measured, low, high, control = (
         number(row[key], "z.2f") for key in ("measured", "low", "high", "control")
@@ -40,4 +40,4 @@ def measurement(row: Row) -> str:
     doubt = (
         "" if row["low"] is not None and row["low"] > row["control"] else ", which it does not clearly beat"
     )
-    return f"measured {measured} ({low} to {high}); random neurons {control}{doubt}"
+    return f"measured {measured} ({low} to {high}); random {unit}s {control}{doubt}"

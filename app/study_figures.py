@@ -24,7 +24,7 @@ def figures(result: Result) -> Figures:
         return {
             f"Place {place}: {step.question}": error_step(step)
             for place in error_steps.places(rows)
-            for step in error_steps.steps(rows, place)
+            for step in error_steps.steps(rows, place, result.unit)
         }
     if any(row["layer"] is not None for row in rows):
         return {

@@ -100,7 +100,7 @@ def _carrier(view: View, carrier: Carrier) -> Markup:
         neuron = link(opened, cards.picture(view, carrier.grid, f"The grid of {name}"), kind="card")
     figures = [f"contribution {number(row['contribution'], 'z.2f')}, over {row['labels']:,} labels"]
     if row["measured"] is not None:
-        figures.append(parts.own_words(measurement(row)))
+        figures.append(parts.own_words(measurement(row, view.unit)))
     words = tag(
         "div",
         link(address, tag("b", f"When {row['description']}")),

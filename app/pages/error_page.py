@@ -82,7 +82,7 @@ def _study(view: View, _: Any, subject: Any, progress: Any) -> None:
 
 
 def _steps(view: View, rows: list[Row]) -> None:
-    for step in error_steps.steps(rows, view.place):
+    for step in error_steps.steps(rows, view.place, view.unit):
         parts.section(step.question, step.reading)
         if step.drawn[0]["neuron"] is not None:
             worst = browse.neurons_in(step.drawn[:GALLERY])

@@ -138,7 +138,7 @@ def _neurons(view: View, explanation: Explanation) -> None:
     shown |= {"total": ">Total effect"} if explanation.live else {}
 
     def cells(row: Row) -> list[object]:
-        at, name = (row["layer"], row["index"]), row["part"]
+        at, name = (row["layer"], row["index"]), row["part"].replace("neuron", view.unit)
         if row["part"] == "neuron":
             name = link(view.neuron_link(*at, place=min(view.place, view.run.places - 1)), neuron_name(*at))
         elif row["part"] == "head":

@@ -118,7 +118,7 @@ class RunPages:
         by_neuron = {card["at"]: card for card in cards}
         for neuron, label in zip(browse.neurons_in(labels), labels, strict=True):
             by_neuron[neuron].setdefault("labels", []).append(label)
-        self._page("neurons", "Neurons", cards=cards)
+        self._page("neurons", f"{self.run.unit.title()}s", cards=cards)
 
     def _cards(self, rows: Sequence[Row]) -> list[Row]:
         neurons = browse.neurons_in(rows)

@@ -19,25 +19,25 @@ class Step(NamedTuple):
     series: tuple[str, str]  # what their value and their control are
 
 
-def steps(rows: Sequence[Row], place: int) -> list[Step]:
+def steps(rows: Sequence[Row], place: int, unit: str = "neuron") -> list[Step]:
     """Those that have something to show at this place."""
     shares, rates, lost, broken, repaired = (
         [row for row in rows if (row["place"], row["measure"]) == (place, measure)]
         for measure in (SHARE, ERROR_RATE, LOST, BROKEN, REPAIRED)
     )
     found = [_rules(shares, rates)] if shares else []
-    return [*found, _neurons(lost, broken), _repairs(repaired, lost[0])] if lost else found
+    return [*found, _neurons(lost, broken, unit), _repairs(repaired, lost[0], unit)] if lost else found
 
 
 def places(rows: Sequence[Row]) -> list[int]:
     return sorted({row["place"] for row in rows})
 
 
-def as_text(rows: Sequence[Row]) -> str:
+def as_text(rows: Sequence[Row], unit: str) -> str:
     return "\n".join(
         f"Place {place}: {step.question}\n{fill(step.reading, 110)}\n\n{step.table.to_table()}"
         for place in places(rows)
-        for step in steps(rows, place)
+        for step in steps(rows, place, unit)
     )
 
 
@@ -58,10 +58,10 @@ def _rules(shares: list[Row], rates: list[Row]) -> Step:
     return Step("Which prompts go wrong?", reading, table, drawn, ("inside the rule", "elsewhere"))
 
 
-def _neurons(lost: list[Row], broken: list[Row]) -> Step:
+def _neurons(lost: list[Row], broken: list[Row], unit: str) -> Step:
     table = Rows(
         {
-            "neuron": _neuron(row),
+            unit: _neuron(row),
             "label": row["condition"],
             "breaks when wrong": _rate(row),
             "when right": _percent(row["control"]),
@@ -70,14 +70,14 @@ def _neurons(lost: list[Row], broken: list[Row]) -> Step:
         for cost, row in zip(lost, broken, strict=True)
     )
     reading = (
-        "By straying from what their labels predict, these neurons lower the right token most on the errors, beyond"
+        f"By straying from what their labels predict, these {unit}s lower the right token most on the errors, beyond"
         " what they do on right prompts of the same rules. That extra lead lost is an estimate from gradients, in logits."
-        " A neuron breaks its label when it strays over halfway to the label's other side. A late neuron may only be"
+        f" A {unit} breaks its label when it strays over halfway to the label's other side. A late {unit} may only be"
         " passing on an earlier one's mistake."
     )
     drawn = Rows(row | {"name": _neuron(row)} for row in broken)
     return Step(
-        "Which neurons stray from their labels there?",
+        f"Which {unit}s stray from their labels there?",
         reading,
         table,
         drawn,
@@ -85,10 +85,10 @@ def _neurons(lost: list[Row], broken: list[Row]) -> Step:
     )
 
 
-def _repairs(repaired: list[Row], first: Row) -> Step:
+def _repairs(repaired: list[Row], first: Row, unit: str) -> Step:
     table = Rows(
         {
-            "neurons": f"{row['size']} {row['condition']}",
+            f"{unit}s": f"{row['size']} {row['condition']}",
             "prompts": f"{row['prompts']} {row['cases']}",
             "right before": _percent(row["intact"]),
             "right after": _rate(row),
@@ -97,18 +97,18 @@ def _repairs(repaired: list[Row], first: Row) -> Step:
         for row in repaired
     )
     reading = (
-        f"Prompts are split by whether the first neuron, {_neuron(first)}, should be silent or active by its label."
+        f"Prompts are split by whether the first {unit}, {_neuron(first)}, should be silent or active by its label."
         " The wrong ones are from the rules, and the right ones, which show the harm, from everywhere. Setting a"
-        " neuron to its label hands the model information that it may not have had. Silencing sets it to zero, and"
-        " hands over none. The control does the same to as many random neurons of the same layers."
+        f" {unit} to its label hands the model information that it may not have had. Silencing sets it to zero, and"
+        f" hands over none. The control does the same to as many random {unit}s of the same layers."
     )
     drawn = Rows(row | {"name": f"{row['condition']}: {row['cases']}"} for row in repaired)
     return Step(
-        "Does mending those neurons mend the answer?",
+        f"Does mending those {unit}s mend the answer?",
         reading,
         table,
         drawn,
-        ("these neurons", "random neurons"),
+        (f"these {unit}s", f"random {unit}s"),
     )
 
 

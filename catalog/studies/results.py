@@ -34,6 +34,7 @@ class Result:
     settings: dict[str, Any]
     notes: list[str]
     tables: dict[str, Rows]
+    unit: str = "neuron"  # or "feature"
 
     @classmethod
     def load(cls, catalog: Catalog, experiment: str) -> Self:
@@ -43,10 +44,11 @@ class Result:
                 raise NeuroncatError(f"{catalog.path} has no study {experiment!r} that this neuroncat knows")
             query = "SELECT * EXCLUDE (experiment, run, turn) FROM {} WHERE experiment = $experiment ORDER BY turn"
             tables = {name: catalog.sql(query.format(name), experiment=experiment) for name in TABLES}
-        [row] = found
+            [row] = found
+            unit = catalog.run(row["run"]).unit if row["run"] else cls.unit
         about = row["run"], STUDIES[row["study"]], row["model"], row["pairs"]
         notes = row["notes"] + [OLD_MATCHING] * (row["method"] == 1 and row["study"] in MATCHING_STUDIES)
-        return cls(experiment, *about, read_settings(row["settings"]), notes, tables)
+        return cls(experiment, *about, read_settings(row["settings"]), notes, tables, unit)
 
     @property
     def title(self) -> str:
@@ -84,7 +86,7 @@ class Result:
     @property
     def caption(self) -> str:
         drawn = ", of which the strongest is shown" if self.tables["patching_effects"] else ""
-        return f"{self.study.question} Control: {self.study.control}{drawn}."
+        return f"{self.study.question} Control: {self.study.control}{drawn}.".replace("neuron", self.unit)
 
     def __repr__(self) -> str:
         return one_line(f"Study {self.title}, on {self.run or self.model}: {len(self.rows):,} rows")
@@ -98,7 +100,7 @@ class Result:
 
     def _findings(self) -> str:
         if self.study.name == "errors":
-            return error_steps.as_text(self.tables["study_results"])
+            return error_steps.as_text(self.tables["study_results"], self.unit)
         return compact(self.digest).to_table()
 
 

@@ -71,7 +71,7 @@ class Diagnosis:
         yield from self.describe(rules, inside)
         if not rules or not self._comparable(inside):
             counted += "; " + ("its rules leave too few to compare" if rules else "no rule describes which")
-            counted, inside = f"{counted}, so neurons are judged on all prompts", everywhere
+            counted, inside = f"{counted}, so {self.run.unit}s are judged on all prompts", everywhere
         self.context.note(f"{counted}.")
 
         fitting = inside & ~self.held_out

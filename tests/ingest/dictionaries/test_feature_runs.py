@@ -17,6 +17,7 @@ from neuroncat.catalog import compose, dictionaries, summary
 from neuroncat.catalog.bags import save_bag
 from neuroncat.catalog.compare import compare
 from neuroncat.catalog.export import SCRIPTS, export
+from neuroncat.catalog.importing import read_bag
 from neuroncat.ingest import Subject, ablate, explain, ingest, record, replay, steer, trace
 from neuroncat.ingest.progress import QUIET
 from neuroncat.ingest.studies import study
@@ -167,6 +168,8 @@ def test_an_ablation_has_living_controls_and_each_script_repeats_it(made, tmp_pa
             )
             change = (after - before)[prompt["positions"][::-1], prompt["answer_ids"]].sum()
             assert float(change) == pytest.approx(ours[prompt["a"], prompt["b"]], abs=1e-3)
+    (tmp_path / "bag.json").write_text(export(catalog, bag, experiment=True))
+    assert read_bag(catalog, tmp_path / "bag.json").same_as(bag)
     listed = json.loads(export(catalog, bag.narrowed(None, 1), "neuronpedia"))
     assert listed == [{"modelId": "tiny", "layer": "0-res", "index": str(best(made, 0)[0][2])}]
     with pytest.raises(NeuroncatError, match="not known to host layer 2"):
@@ -257,8 +260,13 @@ def test_replay_puts_the_features_of_the_chosen_layers_at_their_means(made):
         replay(made.catalog, layers=[1], **made.given)
 
 
-def test_the_pages_speak_of_features(made):
-    for title in ("Overview", "Neurons", "Neuron", "Heuristics", "Prompt"):
-        page = visiting.visit(made.catalog, title)
+def test_the_pages_speak_of_features(made, tmp_path):
+    catalog = Catalog(shutil.copy(made.catalog.path, tmp_path))
+    with catalog.session(write=True) as connection:  # so that there are right prompts and wrong ones
+        connection.exec_driver_sql("UPDATE predictions SET predicted_id = if(a < 5, 0, answer_id)")
+    [errors] = study(catalog, "errors", made.run, sample=4, progress=QUIET)
+    assert "Which features stray" in errors.describe() and "neuron" not in errors.describe()
+    for title in ("Overview", "Neurons", "Neuron", "Heuristics", "Prompt", "Errors"):
+        page = visiting.visit(catalog, title, run=made.run.run)
         text = visiting.words(page).replace(str(made.catalog.path.parent), "").lower()
         assert visiting.errors(page) == [] and "feature" in text and " neuron" not in text, title
