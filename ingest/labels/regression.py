@@ -42,6 +42,8 @@ class Moments:
         self.effects = effects = written.effects(self.written)
         self.sums.baddbmm_(effects.expand(2, -1, -1), written.shared_counts, alpha=-1)
         self.written_share = self.share(2 * (effects * self.written[1]).sum(1) - written.squares(effects)[1])
+        # The means of many small groups can predict worse than one mean. Undoing that noise must not count as variance.
+        self.variation *= (1 - self.written_share).nan_to_num(1.0).clamp(min=1)
 
     def share(self, gain: Tensor) -> Tensor:
         """A fall in the held-out half's squared error, as a share of its variance. NaN for a constant neuron."""

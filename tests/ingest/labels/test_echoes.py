@@ -47,6 +47,13 @@ def fit(fitter, neurons):
     return fitter.fit(fitter.groups.sums(torch.tensor(neurons.T, dtype=torch.float32)), resolution=1e-5)
 
 
+def test_a_perfect_rule_explains_all_and_no_more_where_the_written_groups_are_small():
+    _, problems, _, fitter = setting("mul", 149, 1, 0)
+    assert fit(fitter, np.array([problems.a % 10 == 3], dtype=float)).explained[0] == pytest.approx(
+        1, abs=1e-3
+    )
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_a_neuron_that_copies_what_is_written_gets_only_an_echo(case):
     book, problems, written, fitter = setting(*case)

@@ -138,12 +138,13 @@ def test_every_figure_matches_least_squares_on_the_prompts():
     for at, values in enumerate(neurons):
         masks = [book.rules[rule].heuristic.mask(problems) for rule in labels.rule[at, real[at]]]
         written, (together, theta) = explained(values, by_tens)[0], explained(values, by_tens + masks)
-        assert labels.explained[at].nan_to_num() == pytest.approx(together - written, abs=1e-4)
+        whole = max(1, 1 - written)
+        assert labels.explained[at].nan_to_num() == pytest.approx((together - written) / whole, abs=1e-4)
         assert labels.coefficient[at, real[at]] == pytest.approx(theta[20:], abs=1e-3)
-        assert labels.added[at, real[at]].sum() == pytest.approx(together - written, abs=1e-4)
+        assert labels.added[at, real[at]].sum() == pytest.approx((together - written) / whole, abs=1e-4)
         for turn, mask in enumerate(masks):
             alone, slopes = explained(values, [*by_tens, mask])
-            assert labels.alone[at, turn] == pytest.approx(alone - written, abs=1e-4)
+            assert labels.alone[at, turn] == pytest.approx((alone - written) / whole, abs=1e-4)
             assert (labels.polarity[at, turn], labels.share[at, turn]) == (
                 np.sign(slopes[-1]),
                 pytest.approx(mask[~held].mean()),

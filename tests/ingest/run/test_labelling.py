@@ -43,7 +43,8 @@ def test_explained_overlap_and_directness(shared_catalog, truth):
     for label in labels:
         values, weights = (array[label["layer"], label["neuron"]] for array in truth[:2])
         mask = rules[label["heuristic"]].mask(problems)
-        beyond = explained(values, [*tens, mask], held) - explained(values, tens, held)
+        written = explained(values, tens, held)
+        beyond = (explained(values, [*tens, mask], held) - written) / max(1, 1 - written)
         assert label["beyond_forced_token"] == (0 if label["is_echo"] else pytest.approx(beyond, abs=1e-3))
         assert label["is_echo"] or label["explained"] == label["beyond_forced_token"] >= 0.01
         if label["is_top"]:
@@ -68,7 +69,8 @@ def test_a_neurons_row_and_its_predicted_grid(shared_catalog, truth):
         ).popitem()[1]
         real = shared_catalog.arrays(f"SELECT ({real})::DOUBLE AS x FROM prompts ORDER BY a, b")["x"]
         assert row["forced_token_explained"] == pytest.approx(written, abs=1e-3)
-        assert row["explained"] == pytest.approx(explained(values, [*tens, real], held) - written, abs=1e-3)
+        beyond = (explained(values, [*tens, real], held) - written) / max(1, 1 - written)
+        assert row["explained"] == pytest.approx(beyond, abs=1e-3)
         design = np.array([*tens, predicted]).T[~held]
         assert np.linalg.lstsq(design, values[~held])[0][-1] == pytest.approx(1, abs=1e-2)
         assert predicted[~held].mean() == pytest.approx(values[~held].mean(), abs=1e-4)
