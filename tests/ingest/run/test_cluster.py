@@ -22,13 +22,16 @@ SETTINGS = {
 
 
 @pytest.fixture
-def cluster(monkeypatch, tmp_path, request):
+def cluster(monkeypatch, tmp_path_factory, request):
     """A real Ray cluster on loopback, which reports to nobody. A GPU in it is only a count that Ray keeps."""
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     # Without this file, Ray asks cloud metadata servers where it runs, even with statistics off.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-    monkeypatch.setenv("HOME", str(tmp_path))
+    home = (
+        tmp_path_factory.getbasetemp()
+    )  # one for all clusters: a later one looks there for the first one's token
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    monkeypatch.setenv("HOME", str(home))
     import ray
 
     options = {
