@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from streamlit.testing.v1 import AppTest
 from tokenizers import normalizers
+from visiting import visit
 
 import neuroncat
 from neuroncat import NeuroncatError, make_task
@@ -270,24 +270,15 @@ def test_the_study_that_varies_the_task(run, loaded):
     assert any("no built-in operator" in note for note in report.notes) == (run.run != "sampled")
 
 
-def page(title, path):
-    from neuroncat import Catalog
-    from neuroncat.app.pages import main
-
-    main.frame(next(show for name, _, show in main.PAGES if name == title), Catalog(path), read_only=False)
-
-
 @pytest.mark.parametrize(("name", "titles"), [("words", ["Neuron", "Prompt"]), ("sampled", ["Overview"])])
 def test_the_pages_draw(every, name, titles):
     run = every[name]
     for title in titles:
-        drawn = AppTest.from_function(page, args=(title, str(run.catalog.path)), default_timeout=60)
-        drawn.query_params.update(run=run.run, fold="last digit")
-        if title == "Prompt" and run.run == "words":
-            drawn.query_params["prompt"] = "<b>sun, 8"
-        html = "".join(each.proto.body for each in drawn.run().get("html"))
+        asked = {"prompt": "<b>sun, 8"} if title == "Prompt" else {}
+        drawn = visit(run.catalog, title, run=run.run, fold="last digit", **asked)
+        html = "".join(each.proto.body for each in drawn.get("html"))
         assert not drawn.exception and "nc-error" not in html and "<b>Sun" not in html, title
-        assert "prompt" not in drawn.query_params or "(<b>Sun + 8 // 10) % 7 = " in unescape(html)
+        assert not asked or "(<b>Sun + 8 // 10) % 7 = " in unescape(html)
 
 
 def test_figures_show_the_values_and_fold(every):

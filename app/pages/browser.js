@@ -3,6 +3,7 @@
 
 const DOUBLE_CLICK_MS = 350;
 const PATIENCE_MS = 5000;
+const REPEAT_MS = 2000;
 
 // Streamlit runs this file once for each place that it is mounted, and again with all new data.
 const tab = (window.neuroncat ??= { visit: new URLSearchParams(location.search).get("visit"), steps: 0, turn: 0 });
@@ -13,7 +14,14 @@ function visit(link, how) {
   Object.assign(tab, { visit: `${Date.now()}`, steps: 0, leaving: null, began: null });
   address.searchParams.set("visit", tab.visit);
   history[how]({}, "", address);
-  dispatchEvent(new PopStateEvent("popstate", { state: "numbered" }));
+  announce(tab.visit, true);
+}
+
+// A rerun that the script starts itself, as when the catalog changes, can swallow the visit. So repeat it until it is answered.
+function announce(number, first) {
+  if (number !== tab.visit || tab.began) return;
+  if (first || document.querySelector('[data-test-script-state="notRunning"]')) dispatchEvent(new PopStateEvent("popstate", { state: "numbered" }));
+  setTimeout(announce, REPEAT_MS, number, false);
 }
 
 // As the browser's Forward button would. st.switch_page leaves a stray entry in the history, which breaks Back.

@@ -92,6 +92,7 @@ def test_results_merge_once_follow_their_run_and_can_be_compared(adding, pairs_f
     other.write_text("".join(pairs_file.read_text().splitlines(keepends=True)[:6]))
     for name, pairs in (
         ("sources", None),
+        ("edges", None),
         ("path-patching", None),
         ("transfer", pairs_file),
         ("path-patching", pairs_file),
