@@ -17,7 +17,7 @@ from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
 from typer.main import get_command
 
-from neuroncat import Catalog
+from neuroncat import Catalog, make_task
 from neuroncat.app.cli import cli
 from neuroncat.catalog.heuristics import families
 from neuroncat.ingest import Subject, ingest
@@ -129,6 +129,25 @@ def test_the_traces_page(demo, succeed):
     assert all(demo.sql(query) for query in blocks("docs/traces.md", "sql"))
 
 
+def test_the_usage_and_sharing_pages(demo, succeed):
+    demo_model = demo.run().model, "--operands", "0-11", "--top", 4, "--name", "SmolLM2-360M-untrained-add"
+    for _, name, *arguments in lines("docs/usage.md"):
+        succeed(name, *arguments, *{"ingest": demo_model, "replay": ("--sample", 8)}.get(name, ()))
+    succeed("delete", "SmolLM2-360M-untrained-add")
+    for _, name, *arguments in lines("docs/sharing.md"):
+        succeed(name, *arguments)
+    found = run_python(blocks("docs/sharing.md", "python"))
+    assert found["first_page"].is_file() and Path("activations.parquet").is_file()
+
+
+def test_the_tasks_page(demo, monkeypatch):
+    Path("days.toml").write_text(*blocks("docs/tasks.md", "toml"))
+    assert make_task("days.toml").problems().answers()[0] == "Tuesday"
+    monkeypatch.setattr("neuroncat.ingest.ingest", partial(ingest, top=4, progress=QUIET))
+    run_python([block.replace("1-40", "1-9") for block in blocks("docs/tasks.md", "python")])
+    assert demo.runs()[-1].operator == "gcd"
+
+
 def test_the_models_commands(demo, succeed):
     succeed("bag", "create", "units", "--for", "result % 10 = 3", "--limit", 5)
     small = ["--operands", "0-11", "--template", "bare", "--top", 4, "--db", "other.duckdb"]
@@ -136,9 +155,10 @@ def test_the_models_commands(demo, succeed):
         succeed(name, *arguments, *(small if name == "ingest" else []))
 
 
-def test_the_commands_for_a_cluster_parse():
+@pytest.mark.parametrize("page", ["commands", "gpu", "tasks"])
+def test_the_commands_that_are_too_large_to_run_parse(page):
     commands = get_command(cli).commands
-    found = [words[1:] for words in lines("docs/commands.md") if words[0] == "neuroncat"]
+    found = [words[1:] for words in lines(f"docs/{page}.md") if words[0] == "neuroncat"]
     assert found
     for name, *arguments in found:
         commands[name].make_context(name, arguments)
