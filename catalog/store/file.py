@@ -1,4 +1,4 @@
-"""Opening the catalog file: its format, its locks, and the sandbox that every statement runs in.
+"""Opening the catalog file: its format and its locks.
 
 DuckDB lets one writer or many readers hold a file, so connections are brief and wait for their turn.
 
@@ -14,28 +14,19 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import duckdb
-from sqlalchemy import Connection, create_engine
+from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
-from sqlalchemy.pool import NullPool
 
 from neuroncat.catalog.errors import CatalogBusyError, NeuroncatError, first_line
 from neuroncat.catalog.store import migration, paths, schema
-from neuroncat.catalog.store.literals import quoted
+from neuroncat.catalog.store.sandbox import Sandbox, borrowed
 
 PATIENCE_SECONDS = 20.0
-LARGE_BYTES = 400_000_000
 
 # File locks belong to the process, so they cannot keep its threads apart.
 _TURN = threading.RLock()
-_SANDBOX = (
-    "SET search_path = 'system.main,neuroncat.main'; SET enable_external_access = false;"
-    "SET python_enable_replacements = false;"
-    "PRAGMA disable_progress_bar;"  # as a SET, it fails in a Jupyter that lacks ipywidgets
-    "SET lock_configuration = true"
-)
 
 
 @contextmanager
@@ -45,20 +36,22 @@ def connect(path: Path, write: bool = False) -> Iterator[Connection]:
         raise NeuroncatError(f"there is no catalog at {path}: make one with `neuroncat ingest`")
     if write:
         _check_path(path)
-    with _TURN, tempfile.TemporaryDirectory(prefix="neuroncat-") as spill:
+    with _TURN, borrowed(path, write) as sandbox, _translated(path):
         if write:  # opening for writing can change a file, so first see that it is ours
-            with _attach(path, False, spill) as raw, _translated(path):
-                _format(raw, path)
-        with _attach(path, write, spill) as raw, _translated(path):
-            old = _format(raw, path) < schema.VERSION
-            with _engine_connection(raw) as connection:
-                if old:
-                    (migration.upgrade if write else migration.show_as_current)(
-                        raw, (path.resolve(), paths.stamp(path))
-                    )
-                for name, body in schema.definitions("VIEW").items():
-                    raw.execute(f"CREATE TEMP VIEW {name} {body}")
-                yield connection
+            _attach(sandbox, path, False)
+            _format(sandbox.raw, path)
+            sandbox.detach()
+        _attach(sandbox, path, write)
+        old = _format(sandbox.raw, path) < schema.VERSION
+        with sandbox.engine.begin() as connection:
+            connection.info["driver"] = sandbox.raw
+            if old and not sandbox.migrated:
+                sandbox.migrated, sandbox.objects = paths.stamp(path), 0
+                migrate = migration.upgrade if write else migration.show_as_current
+                migrate(sandbox.raw, (sandbox.path, sandbox.migrated))
+            if not sandbox.objects:
+                sandbox.define_views()
+            yield connection
 
 
 def driver(connection: Connection) -> duckdb.DuckDBPyConnection:
@@ -117,33 +110,12 @@ def _obstacle(error: BaseException) -> str | None:
     return found[0].lower() if found else None
 
 
-@contextmanager
-def _engine_connection(raw: duckdb.DuckDBPyConnection) -> Iterator[Connection]:
-    from duckdb_sqlalchemy import ConnectionWrapper
-
-    engine = create_engine("duckdb://", creator=lambda: ConnectionWrapper(raw), poolclass=NullPool)
-    with engine.begin() as connection:
-        connection.info["driver"] = raw
-        yield connection
-
-
-def _attach(path: Path, write: bool, spill: str) -> duckdb.DuckDBPyConnection:
-    settings: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    if path.stat().st_size > LARGE_BYTES:
-        # After a write, DuckDB merges row groups that have few rows. That keeps bags compact, but a run's grids
-        # are few rows too: it would copy gigabytes, and leave the file nearly twice as large.
-        settings["max_vacuum_tasks"] = 0
+def _attach(sandbox: Sandbox, path: Path, write: bool) -> None:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
-        raw = duckdb.connect(config={**settings, "temp_directory": spill})
         try:
-            raw.execute(
-                f"ATTACH {quoted(str(path.resolve()))} AS neuroncat (TYPE duckdb, READ_ONLY {not write})"
-            )
-            raw.execute(_SANDBOX)
-            return raw
+            return sandbox.attach(write)
         except duckdb.Error as error:
-            raw.close()
             if obstacle := _obstacle(error):
                 raise NeuroncatError(f"cannot open {path}: {obstacle}") from error
             if not any(sign in str(error) for sign in ("set lock", "handle conflict", "already open")):
@@ -158,7 +130,9 @@ def _attach(path: Path, write: bool, spill: str) -> duckdb.DuckDBPyConnection:
 
 
 def _format(raw: duckdb.DuckDBPyConnection, path: Path) -> int:
-    views = raw.execute("SELECT lower(view_name) FROM duckdb_views() WHERE NOT internal").fetchall()
+    views = raw.execute(
+        "SELECT lower(view_name) FROM duckdb_views() WHERE database_name = 'neuroncat'"
+    ).fetchall()
     if posing := [name for (name,) in views if name in schema.definitions("TABLE")]:
         raise NeuroncatError(f"{path} is not a neuroncat catalog: its table {posing[0]} is a view")
     try:

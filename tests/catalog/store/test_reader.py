@@ -1,5 +1,8 @@
 import json
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import duckdb
 import numpy as np
@@ -9,7 +12,7 @@ import pytest
 from neuroncat import Catalog, NeuroncatError
 from neuroncat.catalog import compose
 from neuroncat.catalog.bags import load_bag, save_bag
-from neuroncat.catalog.store import console, file, schema
+from neuroncat.catalog.store import console, file, sandbox, schema
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.schema import tables_with
 from neuroncat.catalog.writer import delete_run, insert, write_run
@@ -146,6 +149,34 @@ def test_a_file_that_is_not_ours_is_refused_by_name_and_left_alone(catalog, shar
     assert catalog.path.read_bytes() == before
 
 
+def test_a_call_leaves_the_file_free_and_the_next_sees_only_the_file(catalog):
+    change = (
+        "import duckdb, sys; duckdb.connect(sys.argv[1]).execute('UPDATE places SET prompts = prompts + 1')"
+    )
+    query = "SELECT sum(prompts) AS prompts FROM places"
+    [before] = catalog.sql(query)
+    with catalog.session(write=True) as connection:
+        connection.exec_driver_sql("UPDATE places SET prompts = prompts + 10")
+    assert not Path(f"{catalog.path}.wal").exists()
+    with catalog.stream("FROM range(1000000), places") as unread:
+        pass
+    with pytest.raises(duckdb.Error):
+        list(unread.pages()[1])
+    subprocess.run([sys.executable, "-c", change, catalog.path], check=True)
+    with catalog.session() as connection:
+        connection.exec_driver_sql("CREATE TEMP TABLE places AS SELECT 0 AS prompts")
+    assert catalog.sql(query) == [{"prompts": before["prompts"] + 22}]
+
+
+def test_the_sandbox_is_reused_and_stays_shut(catalog, tmp_path):
+    (tmp_path / "secret.txt").write_text("secret")
+    with catalog.session(write=True) as connection:
+        first = file.driver(connection)
+    with pytest.raises(NeuroncatError, match="Permission"), catalog.session() as connection:
+        assert file.driver(connection) is first
+        catalog.sql(f"FROM read_text('{tmp_path}/secret.txt')")
+
+
 def test_a_run_appears_whole_or_not_at_all(catalog):
     other = replace(catalog.run(), identity="other")
     places = pa.table({"place": [0], "prompts": [1], "accuracy": [1.0]})
@@ -163,7 +194,7 @@ def test_a_later_run_leaves_a_large_catalogs_grids_where_they_are(catalog, monke
     def blocks():
         return catalog.sql("SELECT block_id, count FROM pragma_storage_info('grids') WHERE row_group_id = 0")
 
-    monkeypatch.setattr(file, "LARGE_BYTES", 0)
+    monkeypatch.setattr(sandbox, "LARGE_BYTES", 0)
     before, grids = blocks(), pa.Table.from_pylist(catalog.sql("FROM grids"))
     for name in "xyz":
         write_run(catalog, replace(catalog.run("tiny"), identity=name), {"grids": grids})

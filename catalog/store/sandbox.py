@@ -1,0 +1,112 @@
+"""The DuckDB instances that statements run in. Each can reach one catalog file and nothing else.
+
+Starting an instance and defining our views in it takes three times as long as attaching the file. So the last few
+are kept between calls, with the file detached: they hold no lock on it, and none of its rows.
+"""
+
+import os
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import duckdb
+from sqlalchemy import create_engine
+from sqlalchemy.pool import StaticPool
+
+from neuroncat.catalog.store import paths, schema
+from neuroncat.catalog.store.literals import quoted
+
+KEPT = 4
+LARGE_BYTES = 400_000_000
+
+# DuckDB goes on allowing the files that are attached at this moment.
+_SEAL = (
+    "SET enable_external_access = false; SET python_enable_replacements = false;"
+    "PRAGMA disable_progress_bar;"  # as a SET, it fails in a Jupyter that lacks ipywidgets
+    "SET lock_configuration = true"
+)
+_OBJECTS = (
+    "SELECT count(*) FROM (SELECT database_name FROM duckdb_tables() UNION ALL"
+    " SELECT database_name FROM duckdb_views() WHERE NOT internal) WHERE database_name != 'neuroncat'"
+)
+# By process: a fork lacks the threads of its parent's instances, so it can neither use nor close them.
+_idle: defaultdict[int, dict[tuple[Path, bool], "Sandbox"]] = defaultdict(dict)
+
+
+class Sandbox:
+    def __init__(self, path: Path, large: bool, spill: Path) -> None:
+        from duckdb_sqlalchemy import ConnectionWrapper
+
+        settings: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+        if large:
+            # After a write, DuckDB merges row groups that have few rows. That keeps bags compact, but a run's grids
+            # are few rows too: it would copy gigabytes, and leave the file nearly twice as large.
+            settings["max_vacuum_tasks"] = 0
+        self.path, self.spill, self.sealed = path, spill, False
+        self.objects = 0  # how many views of ours it holds
+        self.migrated: Hashable = None  # if some of them show an older format as today's, that file's stamp
+        self.raw = raw = duckdb.connect(config={**settings, "temp_directory": str(spill)})
+        self.engine = create_engine("duckdb://", creator=lambda: ConnectionWrapper(raw), poolclass=StaticPool)
+
+    def attach(self, write: bool) -> None:
+        self.raw.execute(f"ATTACH {quoted(str(self.path))} AS neuroncat (TYPE duckdb, READ_ONLY {not write})")
+        self.raw.execute("SET search_path = 'system.main,neuroncat.main'")
+        if not self.sealed:
+            self.raw.execute(_SEAL)
+            self.sealed = True
+
+    def detach(self) -> None:
+        self.raw.execute("SET search_path = 'system.main'; DETACH neuroncat")
+
+    def define_views(self) -> None:
+        for name, body in schema.definitions("VIEW").items():
+            self.raw.execute(f"CREATE OR REPLACE TEMP VIEW {name} {body}")
+        [(self.objects,)] = self.raw.execute(_OBJECTS).fetchall()
+
+    def release(self) -> bool:
+        """Let go of the file, and say whether our views are all that is left."""
+        try:
+            self.detach()
+            [(objects,)] = self.raw.execute(_OBJECTS).fetchall()
+            self.raw.execute(
+                ""
+            )  # so that a stream which is read after its block fails, and does not seem empty
+        except (
+            duckdb.Error
+        ):  # no room to fold the log into the file, say: what was committed is safe in the log
+            return False
+        return objects == self.objects
+
+
+@contextmanager
+def borrowed(path: Path, write: bool) -> Iterator[Sandbox]:
+    """An instance for the block to attach the file to. The caller keeps threads apart."""
+    idle, key = _idle[os.getpid()], (path.resolve(), path.stat().st_size > LARGE_BYTES)
+    sandbox, keep = _woken(idle.pop(key, None), write), False
+    sandbox = sandbox or Sandbox(*key, spill=Path(tempfile.mkdtemp(prefix="neuroncat-")))
+    try:
+        yield sandbox
+        keep = sandbox.release()
+    finally:
+        if not keep:
+            sandbox.raw.close()
+        shutil.rmtree(sandbox.spill, ignore_errors=True)
+    if keep:
+        idle[key] = sandbox
+        if len(idle) > KEPT:
+            idle.pop(next(iter(idle))).raw.close()
+
+
+def _woken(sandbox: Sandbox | None, write: bool) -> Sandbox | None:
+    """The idle instance, if it can serve this call."""
+    if not sandbox or (sandbox.migrated and (write or sandbox.migrated != paths.stamp(sandbox.path))):
+        return None
+    try:
+        sandbox.spill.mkdir(mode=0o700)  # for what does not fit in memory; it exists only during a call
+    except OSError:
+        return None
+    return sandbox
