@@ -21,8 +21,9 @@ $(VENV)/installed: pyproject.toml constraints.txt Makefile
 	$(PIP) --editable ".[dev]"
 	touch $@
 
+# pip has compiled nothing. Unless Python keeps what it compiles, each process spends 10 s more on importing torch.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # mypy finds the three packages through a scratch folder that has the name they install under.
 lint: install

@@ -1,3 +1,4 @@
+import gc
 import shutil
 
 import pytest
@@ -11,6 +12,11 @@ from neuroncat.ingest.progress import QUIET
 def pytest_collection_modifyitems(items):
     """The longest single tests go first, so that no worker is left to run one alone at the end."""
     items.sort(key=lambda item: item.path.stem not in ("test_stand_in", "test_crashes", "test_cluster"))
+
+
+def pytest_collection_finish():
+    """What has been imported never dies, so spare the garbage collector from going through it."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
