@@ -1,6 +1,6 @@
 """The figures of stored studies, replays and comparisons, for the app, the report or a notebook."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import plotly.graph_objects as go
 from neuroncat.app import plots
 from neuroncat.app.plots import BLUE, GREY, ORANGE, PALETTE, RED, SKY
 from neuroncat.catalog.store.rows import Row, printable
+from neuroncat.catalog.store.runs import for_unit
 from neuroncat.catalog.studies import error_steps
 from neuroncat.catalog.studies.results import SHOWN, Result
 
@@ -22,13 +23,13 @@ def figures(result: Result) -> Figures:
     rows = result.tables["study_results"]
     if result.study.name == "errors":
         return {
-            f"Place {place}: {step.question}": error_step(step)
+            f"The {result.place_names[place]}: {step.question}": error_step(step)
             for place in error_steps.places(rows)
             for step in error_steps.steps(rows, place, result.unit)
         }
     if any(row["layer"] is not None for row in rows):
         return {
-            f"The answer's token at place {place}": _by_layer(own)
+            f"The {result.place_names[place]}": _by_layer(own)
             for place, own in _grouped(rows, "place").items()
         }
     drawn: Figures = {}
@@ -40,7 +41,7 @@ def figures(result: Result) -> Figures:
                 for name, some in series.items()
             }
         else:
-            drawn[measure.capitalize()] = _by_condition(own)
+            drawn[for_unit(measure, result.unit).capitalize()] = _by_condition(own, result.place_names)
     if sources := result.tables["head_sources"]:
         drawn["The strongest heads, by source"] = _sources(sources)
     return drawn
@@ -55,7 +56,7 @@ def error_step(step: error_steps.Step) -> go.Figure:
     )
 
 
-def replay(rows: list[Row]) -> go.Figure:
+def replay(rows: list[Row], unit: str = "neuron") -> go.Figure:
     """One place of `usage.latest_replay`: accuracy as labels are added, between the means and the intact model."""
     arms = _grouped(({**row, "kept": str(row["labels"] or "all")} for row in rows), "arm")
     figures, traces = ("accuracy", "low", "high"), []
@@ -64,7 +65,7 @@ def replay(rows: list[Row]) -> go.Figure:
     drawn = plots.figure(traces, "labels kept, the best first", "accuracy", 370, xaxis={"type": "category"})
     for arm, name, edge, side in (
         ("intact", "intact model", "low", "top"),
-        ("means", "every neuron at its mean", "high", "bottom"),
+        ("means", f"every {unit} at its mean", "high", "bottom"),
     ):
         [row] = arms[arm]
         drawn.add_hrect(row["low"], row["high"], fillcolor=GREY, opacity=0.18, line_width=0, layer="below")
@@ -135,8 +136,10 @@ def _by_size(rows: list[Row]) -> go.Figure:
     return plots.figure(traces, "how many", rows[0]["measure"], 320, xaxis={"type": "category"})
 
 
-def _by_condition(rows: list[Row]) -> go.Figure:
-    names = [_label(row["condition"], _place(row), row["cases"]) or f"size {row['size']}" for row in rows]
+def _by_condition(rows: list[Row], places: Sequence[str]) -> go.Figure:
+    names = [
+        _label(row["condition"], _place(row, places), row["cases"]) or f"size {row['size']}" for row in rows
+    ]
     series = ("intact", ("intact",), GREY), ("control", CONTROL, SKY), ("measured", VALUE, RED)
     traces = [
         _dots(name, names, rows, columns, colour)
@@ -202,8 +205,10 @@ def _label(*words: object) -> str:
     return plots.inert(printable(", ".join(str(word) for word in words if word)))
 
 
-def _place(row: Row) -> str | None:
-    return None if row.get("place") is None else f"place {row['place']}"
+def _place(row: Row, names: Sequence[str] = ()) -> str | None:
+    if (place := row.get("place")) is None:
+        return None
+    return names[place] if names else f"place {place}"
 
 
 def _grouped(rows: Iterable[Row], column: str) -> dict[Any, list[Row]]:

@@ -21,6 +21,7 @@ from neuroncat.app.trace_layout import (
 from neuroncat.app.trace_shapes import GREY, frame, shape, shortened, signed, text
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import printable
+from neuroncat.catalog.store.runs import for_unit
 from neuroncat.catalog.tasks.folds import Fold
 from neuroncat.catalog.traces import LOGIT, Node, Trace
 
@@ -99,7 +100,9 @@ def _foot(trace: Trace, lead: Box) -> Iterator[Markup]:
     yield frame(lead, stroke_width=1.6)
     yield text(words, lead.middle, lead.y + 25, 15, font_weight=600, text_anchor="middle")
     for at, line in enumerate(LEGEND):
-        yield text(line, GAP_ACROSS / 2, lead.bottom + 26 + 16 * at, 11.5, opacity=0.7)
+        yield text(
+            for_unit(line, trace.run.unit), GAP_ACROSS / 2, lead.bottom + 26 + 16 * at, 11.5, opacity=0.7
+        )
 
 
 def _lines(

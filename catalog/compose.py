@@ -30,8 +30,10 @@ def where(
     Echoes count only if the condition names `is_echo`.
     """
     run = catalog.run(run)
-    catalog.check_condition(condition, "neuron_labels", "family = 'modulo'")
-    neurons = _labelled(catalog, run, place, limit, f"({condition}\n)", echoes="is_echo" in condition.lower())
+    with catalog.using_condition(condition, "neuron_labels", condition):
+        neurons = _labelled(
+            catalog, run, place, limit, f"({condition}\n)", echoes="is_echo" in condition.lower()
+        )
     return Bag(run, neurons, recipe_of(f"where {condition}{_among(catalog, run)}", place, limit))
 
 
@@ -73,10 +75,10 @@ def for_prompts(
         problems, held_out = catalog.problems(run, place)
         chosen = problems.among(_pairs(everything.take(target)))
         if not (chosen & ~held_out).any():
-            raise NeuroncatError(f"no fitting prompt with a place {place} meets {condition!r}")
+            raise NeuroncatError(f"no training prompt whose answer has a place {place} meets {condition!r}")
         if chosen.all():
             raise NeuroncatError(
-                f"every prompt with a place {place} meets {condition!r}, so no neuron swings on them"
+                f"every prompt whose answer has a place {place} meets {condition!r}, so no {run.unit} sets them apart"
             )
         scores, total = _swing_scores(catalog, run, place, problems, chosen & ~held_out)
         labelled = _labelled(catalog, run, place, None, "is_top")
@@ -99,12 +101,12 @@ def of_neurons(
     catalog: Catalog,
     neurons: Iterable[tuple[int, int, int]],
     run: RunName = None,
-    recipe: str = "a list of neurons",
+    recipe: str = "",
 ) -> Bag:
     """These (place, layer, neuron), in the order given, each with its primary label."""
     run, members = catalog.run(run), list(map(Neuron.of, neurons))
     among = f"SELECT place, layer, neuron FROM {listed('place, layer, neuron', members)}"
-    bag = Bag(run, dict.fromkeys(members, ()), recipe)
+    bag = Bag(run, dict.fromkeys(members, ()), recipe or f"a list of {run.unit}s")
     bag.check_fits(run)
     catalog.check_kept(run, members)
     bag.neurons.update(

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from neuroncat.catalog.errors import NeedsModelError, NeuroncatError, check_count, option
+from neuroncat.catalog.places import name_places
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows, one_line, printable
 from neuroncat.catalog.store.runs import Run
@@ -75,6 +76,11 @@ class Explanation:
         verdict = "right" if self.correct else f"wrong, it is {answer}"
         return printable(f"{asked}: the model says {self.answer} ({verdict})")
 
+    @property
+    def place_names(self) -> list[str]:
+        """Of this answer, which may be longer than any of the run's."""
+        return name_places(self.problem.task, [[token.right_token] for token in reversed(self.tokens)])
+
     def __repr__(self) -> str:
         return one_line(f"Explanation of {self.headline}")
 
@@ -112,7 +118,7 @@ class Explanation:
                 else f"the right token, {token.right_token!r}"
             )
             lines.append(
-                f"\nPlace {token.place}: {token.token!r} has logit {token.logit:.2f},"
+                f"\nThe {self.place_names[token.place]} (place {token.place}): {token.token!r} has logit {token.logit:.2f},"
                 f" a lead of {token.lead:.2f} over {rival}"
             )
             own = (

@@ -172,12 +172,12 @@ def _neurons(catalog: Catalog, run: Run, neurons: list[Neuron]) -> list[Row]:
 def _neuronpedia_list(catalog: Catalog, bag: Bag, run: Run) -> Rows:
     if run.adapter:
         raise NeuroncatError(
-            f"run {run.run} has an adapter, and Neuronpedia would show the base model's neurons"
+            f"run {run.run} has an adapter, and Neuronpedia would show the base model's {run.unit}s"
         )
     distinct = dict.fromkeys((neuron.layer, neuron.neuron) for neuron in bag.neurons)
     if len(distinct) > NEURONPEDIA_MOST:
         raise NeuroncatError(
-            f"a Neuronpedia list holds {NEURONPEDIA_MOST} neurons, and this bag has {len(distinct):,}:"
+            f"a Neuronpedia list holds {NEURONPEDIA_MOST} {run.unit}s, and this bag has {len(distinct):,}:"
             " make a smaller bag"
         )
     sources = {layer: (neuronpedia_model(run), str(layer)) for layer, _ in distinct}

@@ -96,7 +96,7 @@ def _from_json(catalog: Catalog, path: Path, content: dict[str, Any], named: Run
         raise NeuroncatError(f"{path} is of other units than run {run.run}, which has {run.units}")
     if run.shape != (made["layers"], made["neurons_per_layer"]):
         raise NeuroncatError(
-            f"{path} is for {content['model']}, with {made['layers']} layers of {made['neurons_per_layer']} neurons;"
+            f"{path} is for {content['model']}, with {made['layers']} layers of {made['neurons_per_layer']} {run.unit}s;"
             f" run {run.run} has {run.layers} of {run.neurons_per_layer}"
         )
     if named is None and (run.weights, run.operator) != (made["weights"], made["operator"]):

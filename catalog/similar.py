@@ -76,7 +76,7 @@ def clusters(
         most=MOST_CLUSTERED,
     )
     if len(rows) < 2:
-        raise NeuroncatError(f"fewer than two top neurons at place {place} are explained below {below}")
+        raise NeuroncatError(f"fewer than two top {run.unit}s at place {place} are explained below {below}")
     unit = _standardised(catalog.grids(place, run, [(row["layer"], row["neuron"]) for row in rows]).values)
     likeness = np.abs(unit @ unit.T).clip(max=1)
     tree = linkage(1 - likeness[np.triu_indices(len(rows), 1)], "average")

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from neuroncat.catalog import dictionaries, usage
 from neuroncat.catalog.intervals import wilson
+from neuroncat.catalog.places import place_names, readable
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows, printable
-from neuroncat.catalog.store.runs import METHOD, Run
+from neuroncat.catalog.store.runs import METHOD, Run, for_unit
 
 CANNOT_DO_BELOW = 0.1
 CANNOT_DO = "This model cannot do this task. Its labels say how {unit}s respond, not how it calculates."
@@ -17,6 +18,15 @@ OLD_METHOD = (
     "neuroncat 0.2.0 made this run. Its echoes are marked and left out, but they took the place of other labels"
     " and count in `explained`: ingest the model again before you quote it."
 )
+
+READING_COVERAGE = """\
+Each token of the answer has a place, counted from the end, and is predicted with the right tokens before it.
+A label is a rule that a neuron follows. Of each layer's top neurons, `top_labelled` have one, and their labels
+explain `median_explained` of the variance. `false_label_rate` is how many get one from shuffled activations."""
+READING_USE = """\
+`contribution` estimates, in logits, how far labels lift the right token above the other answer tokens.
+`measured` is what is lost when a rule is taken out of its neurons, and `control` the same for random neurons.
+"""
 
 
 def coverage(catalog: Catalog, run: RunName = None) -> Rows:
@@ -60,7 +70,8 @@ def warnings(catalog: Catalog, run: Run) -> Iterator[str]:
     for row in catalog.sql(
         "FROM places WHERE run = $run AND false_label_rate IS NULL ORDER BY place", run=run.run
     ):
-        yield f"Place {row['place']} has too few prompts ({row['prompts']}), so no labels were fitted there."
+        name = place_names(catalog, run)[row["place"]]
+        yield f"The {name} (place {row['place']}) has too few prompts ({row['prompts']}), so no labels were fitted there."
     yield from _tokenizer_notes(catalog, run)
 
 
@@ -86,6 +97,7 @@ def important_neurons(catalog: Catalog, run: RunName = None, per_place: int = 6)
 def summary(catalog: Catalog, run: RunName = None) -> str:
     with catalog.session():
         run = catalog.run(run)
+        names, neurons = place_names(catalog, run), important_neurons(catalog, run)
         own = "the task's own" if run.template_chosen else "your own"
         lines = [
             printable(f"Run {run.run}: {run.model}, {catalog.task(run)}"),
@@ -94,21 +106,21 @@ def summary(catalog: Catalog, run: RunName = None) -> str:
             *warnings(catalog, run),
             *dictionaries.fit_report(catalog, run),
             "",
-            "Place 0 is the last answer token. Echoes of the tokens before a place are left out.",
-            coverage(catalog, run).to_table(),
+            for_unit(READING_COVERAGE, run.unit),
+            readable(coverage(catalog, run), names).to_table(),
+            *([for_unit(READING_USE, run.unit)] if neurons else []),
         ]
-        neurons = important_neurons(catalog, run)
         for place, name in usage.open_places(catalog, run).items():
             if run.method > 1 and (used := usage.heuristics(catalog, run, place, count=5)):
                 columns = "contribution", "measured", "control", "labels", "description"
                 lines += [
-                    f"The heuristics that carry {name}, in logits of lead:",
+                    f"The heuristics that carry {name}:",
                     Rows(used, columns).to_table(),
                 ]
             if leading := [row for row in neurons if row["place"] == place]:
                 lines += [
                     f"The leading {run.unit}s for {name}:",
-                    Rows(leading, neurons.columns[1:]).to_table(),
+                    readable(Rows(leading, neurons.columns[1:]), names, run.unit).to_table(),
                 ]
     return "\n".join(
         lines + [f"No {run.unit} follows a rule.\n"] * (run.false_label_rate is not None and not neurons)
@@ -142,4 +154,4 @@ def _tokenizer_notes(catalog: Catalog, run: Run) -> Iterator[str]:
     if found["spaces"] > 0.5:
         yield "It mostly writes a space where the answer should begin: try the template with a space at its end."
     if found["widest"] > 1 and run.places > 1 and not catalog.task(run).answers:
-        yield "Answers split into tokens of several digits, so a place is not one column."
+        yield "Answers split into tokens of several digits, so a place is a token and not a digit."

@@ -3,19 +3,15 @@
 from typing import Literal
 
 from neuroncat.catalog.errors import NeuroncatError, check_count, option
+from neuroncat.catalog.places import place_names, place_tokens
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.runs import Run
-from neuroncat.catalog.tasks.variables import DIGIT_NAMES
 
 COLUMNS = {
     "heuristic": "heuristic, description, rules, labels, contribution, held_out_contribution, measured, low, high, control",
     "family": "family, rules, labels, contribution, held_out_contribution",
 }
-REPLAY_LEGEND = (
-    "An empty place is the whole answer, and an empty count is all labels. A label on the result hands the model its"
-    " answer, so read each row of `labels` beside that of `operand_labels`."
-)
 
 
 def heuristics(
@@ -55,18 +51,8 @@ def check_contributions(run: Run) -> None:
 
 def open_places(catalog: Catalog, run: Run) -> dict[int, str]:
     """The places where the model has a choice of tokens, each in words, such as "the units digit"."""
-    rows = catalog.sql(
-        "SELECT place, bool_and(regexp_full_match(token, ' ?[0-9]')) AS digits, count(DISTINCT answer_id) AS choices"
-        " FROM predictions JOIN tokens USING (run) WHERE run = $run AND token_id = answer_id GROUP BY place ORDER BY place",
-        run=run.run,
-    )
-    names = [f"the {name} digit" for name in DIGIT_NAMES if all(row["digits"] for row in rows)]
-    names = (
-        ["the answer"]
-        if run.places == 1
-        else [*names, *(f"place {at}" for at in range(len(names), run.places))]
-    )
-    return {row["place"]: names[row["place"]] for row in rows if row["choices"] > 1}
+    named = zip(place_names(catalog, run), place_tokens(catalog, run), strict=True)
+    return {place: f"the {name}" for place, (name, tokens) in enumerate(named) if len(tokens) > 1}
 
 
 def replay_results(catalog: Catalog, experiment: str) -> Rows:

@@ -6,8 +6,10 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+from neuroncat.app.commands import legends
 from neuroncat.app.commands.options import (
     DB,
+    PLACE,
     BagName,
     Db,
     Device,
@@ -23,6 +25,7 @@ from neuroncat.app.commands.options import (
     open_catalog,
     say,
     show,
+    show_of_run,
 )
 from neuroncat.catalog.errors import NeedsModelError, NeuroncatError
 
@@ -30,35 +33,49 @@ commands = Typer()
 bag = Typer(help="Compose and manage bags: named sets of neurons.", no_args_is_help=True)
 commands.add_typer(bag, name="bag")
 
-Bags = Annotated[str | None, Option(metavar="BAG,BAG")]
-
 
 @bag.command()
 def create(
     name: BagName,
-    where: Annotated[str | None, Option(metavar="CONDITION", help="On neuron_labels.")] = None,
+    where: Annotated[
+        str | None,
+        Option(
+            metavar="CONDITION", help="The neurons with a label that meets SQL on the view neuron_labels."
+        ),
+    ] = None,
     for_: Annotated[
         str | None,
         Option(
             "--for",
             metavar="CONDITION",
-            help="Prompts, as 'ends in 7' or SQL: neurons that raise their answers.",
+            help="The neurons that raise the answers of some prompts: 'ends in 7', or SQL.",
         ),
     ] = None,
-    prompt: Annotated[str | None, Option(help="Such as '36 + 59': neurons that are active on it.")] = None,
-    neurons: Annotated[str | None, Option(help="Such as '31:12, 30:7' (layer:neuron).")] = None,
-    union: Bags = None,
-    intersection: Bags = None,
-    difference: Bags = None,
-    place: Annotated[int | None, Option(help="Default: 0 for --for and --neurons, else every place.")] = None,
+    prompt: Annotated[
+        str | None, Option(help="The neurons that are active on one prompt, such as '36 + 59'.")
+    ] = None,
+    neurons: Annotated[
+        str | None, Option(help="These neurons, as layer:neuron, such as '31:12, 30:7'.")
+    ] = None,
+    union: Annotated[str | None, Option(metavar="BAG,BAG", help="The neurons in any of these bags.")] = None,
+    intersection: Annotated[str | None, Option(metavar="BAG,BAG", help="Those in all of them.")] = None,
+    difference: Annotated[str | None, Option(metavar="BAG,BAG", help="Those in only the first.")] = None,
+    place: Annotated[
+        int | None, Option(help=f"{PLACE} Default: 0 for --for and --neurons, else every place.")
+    ] = None,
     limit: Annotated[
-        int | None, Option(help="Keep the most important. Default: 50 for --for and --prompt.")
+        int | None,
+        Option(help="Keep only this many, the most important first. Default: 50 for --for and --prompt."),
     ] = None,
     run: RunOption = None,
     overwrite: Overwrite = False,
     db: Db = DB,
 ) -> None:
-    """Make a bag in one of seven ways, and save it."""
+    """Make a bag, and save it.
+
+    Choose its neurons with exactly one of --for, --where, --prompt, --neurons, --union, --intersection and
+    --difference.
+    """
     from neuroncat.catalog import compose
     from neuroncat.catalog.bags import load_bag, save_bag
 
@@ -102,7 +119,11 @@ def shrink(
     form: FormatOption = Format.table,
     db: Db = DB,
 ) -> None:
-    """Save the fewest of a bag's first neurons whose removal does a given harm, and ablate them."""
+    """Find how few of a bag's neurons the model depends on.
+
+    It saves the fewest of the bag's first neurons whose ablation loses the share --fall of the right answers,
+    and tests that smaller bag on held-out prompts.
+    """
     from neuroncat.catalog.bags import check_bag_name, load_bag, save_bag
     from neuroncat.catalog.rescue import store
     from neuroncat.catalog.store.file import check_can_store
@@ -125,7 +146,8 @@ def shrink(
     say(
         f"Saved bag {new}: the first {len(smaller):,} of {len(whole):,} {whole.run.unit}s. On held-out prompts:"
     )
-    show(ablate(catalog, smaller, on=on, sample=sample, seed=seed, subject=subject), form)
+    rows = ablate(catalog, smaller, on=on, sample=sample, seed=seed, subject=subject)
+    show_of_run(catalog, whole.run, rows, form, legends.ABLATION)
 
 
 @bag.command("import")
@@ -134,7 +156,7 @@ def import_(
     file: Annotated[
         Path, Argument(help="An exported JSON bag, or a CSV or JSON list with layer and neuron.")
     ],
-    place: Annotated[int | None, Option(help="For a list without a place column.", show_default="0")] = None,
+    place: Annotated[int | None, Option(help="For a list without a place column. Default: 0.")] = None,
     run: RunOption = None,
     overwrite: Overwrite = False,
     db: Db = DB,
@@ -158,14 +180,14 @@ def list_(form: FormatOption = Format.table, db: Db = DB) -> None:
 
 @bag.command("show")
 def show_(name: BagName, form: FormatOption = Format.table, db: Db = DB) -> None:
-    """Show a bag's neurons and, in a table, its coverage of the grid."""
+    """Show a bag's neurons, and where their labels are active."""
     from neuroncat.catalog.bags import coverage, load_bag, show_bag
     from neuroncat.catalog.bags.editing import editions
     from neuroncat.catalog.store.rows import printable
 
     catalog = open_catalog(db)
     loaded = load_bag(catalog, name)
-    show(show_bag(catalog, loaded), form)
+    show_of_run(catalog, loaded.run, show_bag(catalog, loaded), form)
     if form == Format.table:
         grid = coverage(catalog, loaded)
         counts = grid.values[~grid.missing]
@@ -173,17 +195,21 @@ def show_(name: BagName, form: FormatOption = Format.table, db: Db = DB) -> None
         for line in loaded.note.splitlines():
             print(printable(f"Note: {line}"))
         for row in editions(catalog, name):
-            print(printable(f"Earlier results are under {row['bag']}, which has {row['neurons']:,} neurons."))
+            print(
+                printable(
+                    f"Earlier results are under {row['bag']}, which has {row['neurons']:,} {loaded.run.unit}s."
+                )
+            )
         print(
             f"Its labels are active on {(counts > 0).mean():.0%} of prompts,"
-            f" from {counts.min():.0f} to {counts.max():.0f} on each."
+            f" from {counts.min():.0f} to {counts.max():.0f} on each. A denser cell has more."
         )
         print(grid.sketch(), end="")
 
 
 @bag.command()
 def delete(name: BagName, db: Db = DB) -> None:
-    """Remove a bag, its editions and their results."""
+    """Remove a bag, with its earlier versions and their results."""
     from neuroncat.catalog.bags import delete_bag
 
     delete_bag(open_catalog(db), name)
@@ -197,8 +223,8 @@ def export(
         str | None,
         Option(
             "--format",
-            help="json, csv, parquet, markdown, latex, neuronpedia, or a script: transformer-lens, nnsight, hooks.",
-            show_default="json; for a file, as its ending says",
+            help="json, csv, parquet, markdown, latex, neuronpedia, or a script: transformer-lens, nnsight, hooks."
+            " Default: json; for a file, as its ending says.",
         ),
     ] = None,
     output: Output = None,

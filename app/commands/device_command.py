@@ -15,7 +15,10 @@ def check_device(
     device: Device = None,
     dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
 ) -> None:
-    """Check a device's results against the CPU's on a small random model, and show its speed."""
+    """Check a GPU's results against the CPU's, and time it.
+
+    It uses a small random model.
+    """
     from neuroncat.ingest.device_check import check_device
 
     check = check_device(device, dtype)

@@ -15,7 +15,7 @@ from neuroncat.app.commands.options import (
     RunOption,
     open_catalog,
     say,
-    show,
+    show_of_run,
 )
 from neuroncat.catalog.errors import NeuroncatError
 
@@ -55,7 +55,7 @@ def _edit(how: Literal["add", "remove"], name: str, texts: list[str], place: int
             ]
         new = (editing.add_neurons if how == "add" else editing.remove_neurons)(catalog, old, neurons)
         made = editing.editions(catalog, name)[len(earlier) :]
-    say(f"Bag {name} had {len(old):,} neurons, and now has {len(new):,}.")
+    say(f"Bag {name} had {len(old):,} {old.run.unit}s, and now has {len(new):,}.")
     for row in made:
         say(f"Its earlier members and their results are kept as {row['bag']}.")
 
@@ -105,7 +105,12 @@ def note(
     if text is None:
         notes = [(*key, note) for key, note in notes_of(catalog, run).items() if key in named or not named]
         columns = ("layer", "neuron", "note")
-        show(Rows((dict(zip(columns, row, strict=True)) for row in notes), columns), form)
+        show_of_run(
+            catalog,
+            catalog.run(run),
+            Rows((dict(zip(columns, row, strict=True)) for row in notes), columns),
+            form,
+        )
         return
     if len(named) != 1:
         raise NeuroncatError("a note is on one neuron; for several, make a bag and use `neuroncat bag note`")

@@ -4,16 +4,17 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
+from neuroncat.app.commands import legends
 from neuroncat.app.commands.options import (
     DB,
     Db,
     Format,
     FormatOption,
+    OnePlace,
     Place,
     RunOption,
     open_catalog,
-    say,
-    show,
+    show_of_run,
 )
 from neuroncat.catalog.errors import NeuroncatError
 
@@ -22,20 +23,23 @@ commands = Typer()
 
 @commands.command()
 def heuristics(
-    place: Annotated[int | None, Option(help="Only this answer token, counted from the end.")] = None,
+    place: OnePlace = None,
     count: Annotated[int, Option(help="How many at each place.")] = 10,
     by: Annotated[Literal["heuristic", "family"], Option(help="What to sum the labels by.")] = "heuristic",
     run: RunOption = None,
     form: FormatOption = Format.table,
     db: Db = DB,
 ) -> None:
-    """Rank the heuristics by how much of the answer they carry."""
+    """Rank the heuristics by how much they move the answer."""
     from neuroncat.catalog.store.rows import Rows
     from neuroncat.catalog.usage import heuristics
 
-    rows = heuristics(open_catalog(db), run, place, count, by)
-    show(Rows(rows, [name for name in rows.columns if name != "description" or form != Format.table]), form)
-    say("Figures are in logits of lead. They overlap, since a neuron and those that it feeds both count.")
+    catalog = open_catalog(db)
+    rows, legend = heuristics(catalog, run, place, count, by), legends.HEURISTICS
+    if form == Format.table and by == "heuristic":  # in words, and last, since they may be long
+        figures = [name for name in rows.columns if name not in ("heuristic", "description")]
+        rows, legend = Rows(rows, [*figures, "description"]), legend + legends.MEASURED
+    show_of_run(catalog, catalog.run(run), rows, form, legend)
 
 
 @commands.command()
@@ -46,36 +50,50 @@ def similar(
     form: FormatOption = Format.table,
     db: Db = DB,
 ) -> None:
-    """List the neurons whose grids are most like one neuron's."""
+    """List the neurons whose activations are most like one's."""
     from neuroncat.catalog.compose import parse_neurons
     from neuroncat.catalog.similar import similar
 
     first, *others = parse_neurons(neuron)
     if others:
         raise NeuroncatError("give one neuron")
-    show(similar(open_catalog(db), first.layer, first.neuron, place, run), form)
+    catalog = open_catalog(db)
+    rows = similar(catalog, first.layer, first.neuron, place, run)
+    show_of_run(catalog, catalog.run(run), rows, form, legends.SIMILAR)
 
 
 @commands.command()
 def clusters(
     place: Place = 0,
-    below: Annotated[float, Option(help="Take neurons whose labels explain less than this.")] = 0.3,
+    below: Annotated[
+        float, Option(help="Take the neurons whose labels explain less than this share of their variance.")
+    ] = 0.3,
     count: Annotated[int, Option(help="How many clusters.")] = 12,
     run: RunOption = None,
     form: FormatOption = Format.table,
     db: Db = DB,
 ) -> None:
-    """Cluster the poorly explained top neurons, to find a family that has no name yet."""
+    """Cluster the top neurons that no rule explains well.
+
+    A cluster of like neurons may follow a kind of rule that neuroncat does not try yet.
+    """
     from neuroncat.catalog.similar import clusters
 
-    show(clusters(open_catalog(db), place, run, below, count), form)
+    catalog = open_catalog(db)
+    show_of_run(
+        catalog, catalog.run(run), clusters(catalog, place, run, below, count), form, legends.CLUSTERS
+    )
 
 
 @commands.command()
 def paper_labels(
     place: Place = 0, run: RunOption = None, form: FormatOption = Format.table, db: Db = DB
 ) -> None:
-    """Label the top neurons by the published rule, beside the same rule on shuffled activations."""
+    """Label neurons as Nikankin and others (2024) do.
+
+    It shows the share of top neurons that their rule labels, beside the share on shuffled activations.
+    """
     from neuroncat.catalog.paper import paper_labels
 
-    show(paper_labels(open_catalog(db), place, run), form)
+    catalog = open_catalog(db)
+    show_of_run(catalog, catalog.run(run), paper_labels(catalog, place, run), form, legends.PAPER_LABELS)

@@ -1,10 +1,12 @@
 """Commands that test claims on the model."""
 
 import re
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option, Typer
 
+from neuroncat.app.commands import legends
 from neuroncat.app.commands.options import (
     DB,
     BagName,
@@ -13,6 +15,7 @@ from neuroncat.app.commands.options import (
     Format,
     FormatOption,
     MovedModel,
+    OnePlace,
     OtherRun,
     Place,
     RunOption,
@@ -22,21 +25,43 @@ from neuroncat.app.commands.options import (
     say,
     say_left_out,
     show,
+    show_of_run,
 )
 
+if TYPE_CHECKING:
+    from neuroncat.catalog.store.reader import Catalog
+    from neuroncat.catalog.store.runs import Run
+
 commands = Typer()
+
+
+def _catalog_and_run(db: Path, bag: str | None, run: str | None) -> "tuple[Catalog, Run]":
+    """Before the seconds that torch takes to import, so that a wrong name fails at once."""
+    from neuroncat.catalog.bags import load_bag
+
+    catalog = open_catalog(db)
+    own = None if bag is None else load_bag(catalog, bag).run
+    return catalog, catalog.run(own if run is None else run)
 
 
 @commands.command()
 def ablate(
     name: BagName,
-    on: Annotated[str | None, Option(metavar="CONDITION", help="The prompts that count as matching.")] = None,
+    on: Annotated[
+        str | None,
+        Option(
+            metavar="CONDITION",
+            help="The prompts that count as matching, as 'ends in 7' or SQL. Default: the bag's own.",
+        ),
+    ] = None,
     mode: Annotated[
         Literal["mean", "zero", "clamp", "scale"],
         Option(help="Set the neurons to their mean, to zero or to --value, or multiply them by --value."),
     ] = "mean",
     value: Annotated[float | None, Option(help="For clamp and scale.")] = None,
-    sizes: Annotated[str | None, Option(help="Such as 5,10,25,50: ablate the first so many.")] = None,
+    sizes: Annotated[
+        str | None, Option(help="Ablate only the bag's first so many neurons, for each of these: 5,10,25.")
+    ] = None,
     sample: Annotated[int, Option(help="Held-out prompts that match, and as many others.")] = 100,
     seed: Seed = 0,
     run: OtherRun = None,
@@ -45,12 +70,17 @@ def ablate(
     form: FormatOption = Format.table,
     db: Db = DB,
 ) -> None:
-    """Remove a bag's neurons, and compare the damage with two controls."""
+    """Ablate a bag's neurons, beside two controls.
+
+    If the bag does what its labels say, accuracy falls on the matching prompts, and less on the others or
+    under the controls.
+    """
     chosen = None if sizes is None else numbers(sizes, "--sizes")
+    catalog, used = _catalog_and_run(db, name, run)
     from neuroncat.ingest import ablate
 
     rows = ablate(
-        open_catalog(db),
+        catalog,
         name,
         on=on,
         mode=mode,
@@ -62,7 +92,7 @@ def ablate(
         model=model,
         device=device,
     )
-    show(rows, form)
+    show_of_run(catalog, used, rows, form, legends.ABLATION)
 
 
 @commands.command()
@@ -71,13 +101,15 @@ def steer(
     to: Annotated[str, Option(help="The chosen value, or several: 3, 0,1,2 or Friday.")],
     variable: Annotated[
         str | None,
-        Option(help="A SQL expression of a, b and result.", show_default="result % 10; for words, result"),
+        Option(help="A SQL expression of a, b and result. Default: result % 10; for words, result."),
     ] = None,
     mode: Annotated[
         Literal["clamp", "shift"],
-        Option(help="Set the neurons to their mean under the value, or add the gap to it."),
+        Option(
+            help="Set the neurons to their mean for the chosen value, or add that less their mean for the true one."
+        ),
     ] = "clamp",
-    scale: Annotated[float, Option(help="Multiplies the gap.")] = 1.0,
+    scale: Annotated[float, Option(help="Multiplies the difference between the two means.")] = 1.0,
     sample: Annotated[int, Option(help="Held-out prompts for each value.")] = 100,
     seed: Seed = 0,
     run: OtherRun = None,
@@ -86,35 +118,40 @@ def steer(
     form: FormatOption = Format.table,
     db: Db = DB,
 ) -> None:
-    """Move a bag's neurons towards a chosen value, and count how often the model follows."""
+    """Steer the answer by setting a bag's neurons.
+
+    Each neuron gets its mean activation on the prompts that have the chosen value, such as a units digit of
+    3. It counts how often the answer then has that value.
+    """
     chosen = [value for value in re.split(r",|(?<=\d)\s+(?=-?\d)", to) if value.strip()]
+    catalog, used = _catalog_and_run(db, name, run)
     from neuroncat.ingest import steer
 
-    show(
-        steer(
-            open_catalog(db),
-            name,
-            chosen,
-            variable,
-            mode=mode,
-            scale=scale,
-            sample=sample,
-            seed=seed,
-            run=run,
-            model=model,
-            device=device,
-        ),
-        form,
+    rows = steer(
+        catalog,
+        name,
+        chosen,
+        variable,
+        mode=mode,
+        scale=scale,
+        sample=sample,
+        seed=seed,
+        run=run,
+        model=model,
+        device=device,
     )
+    show_of_run(catalog, used, rows, form, legends.STEERING)
 
 
 @commands.command()
 def replay(
-    name: Annotated[str | None, Argument(metavar="[BAG]", help="Use only this bag's labels.")] = None,
-    place: Annotated[int | None, Option(help="Only this answer token, counted from the end.")] = None,
+    name: Annotated[str | None, Argument(metavar="BAG", help="Use only this bag's labels.")] = None,
+    place: OnePlace = None,
     labels: Annotated[
         str | None,
-        Option(help="Also keep only the best so many labels.", show_default="25,100,300; for a bag, none"),
+        Option(
+            help="Also replay only so many labels, those of the largest contribution. Default: 25,100,300; for a bag, none."
+        ),
     ] = None,
     layers: Annotated[str | None, Option(help="Replace only these layers' neurons: 24,25,26.")] = None,
     sample: Annotated[int, Option(help="Held-out prompts.")] = 200,
@@ -125,13 +162,17 @@ def replay(
     form: FormatOption = Format.table,
     db: Db = DB,
 ) -> None:
-    """Replace every neuron by what its labels predict, and see if the model still answers."""
+    """Test whether the labels are enough to give the answer.
+
+    It replaces every neuron's activation by what its labels predict, and measures the accuracy on held-out
+    prompts.
+    """
     sizes = None if labels is None else numbers(labels, "--labels")
-    from neuroncat.catalog.usage import REPLAY_LEGEND
+    catalog, used = _catalog_and_run(db, name, run)
     from neuroncat.ingest import replay
 
     rows = replay(
-        open_catalog(db),
+        catalog,
         name,
         place=place,
         labels=sizes,
@@ -142,8 +183,10 @@ def replay(
         model=model,
         device=device,
     )
-    show(rows, form)
-    say(REPLAY_LEGEND)
+    for row in rows if form == Format.table else ():
+        row["place"] = "whole answer" if row["place"] is None else row["place"]
+        row["labels"] = row["labels"] or (None if row["arm"] in ("intact", "means") else "all")
+    show_of_run(catalog, used, rows, form, legends.REPLAY)
 
 
 @commands.command()
@@ -157,7 +200,7 @@ def explain(
     form: FormatOption = Format.table,
     db: Db = DB,
 ) -> None:
-    """Show which neurons raised and lowered each token of the model's answer."""
+    """Show which neurons raised and lowered one answer's logits."""
     from neuroncat.catalog.explain import Explanation, stored_or_live
 
     def from_model() -> Explanation:
@@ -183,7 +226,11 @@ def record(
     device: Device = None,
     db: Db = DB,
 ) -> None:
-    """Add the grids of more neurons to a run. It takes one sweep, so name all that you want."""
+    """Store more neurons' activations on every prompt.
+
+    An ingest stores these grids only for the top neurons. It takes one pass over the prompts, so name all the
+    neurons that you want.
+    """
     from neuroncat.catalog.compose import parse_neurons
 
     wanted = parse_neurons(" ".join(neurons), place)

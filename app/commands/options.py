@@ -14,6 +14,7 @@ from neuroncat.catalog.store.paths import DEFAULT_PATH
 
 if TYPE_CHECKING:
     from neuroncat.catalog.store.reader import Catalog
+    from neuroncat.catalog.store.rows import Rows
     from neuroncat.catalog.store.runs import Run
 
 
@@ -36,13 +37,17 @@ def check_printable(form: str) -> str:
 
 
 DB = DEFAULT_PATH
-Db = Annotated[Path, Option("--db", metavar="FILE", help="The catalog.")]
-RunOption = Annotated[str | None, Option("--run", metavar="RUN", help="Needed if the catalog holds several.")]
+Db = Annotated[Path, Option("--db", metavar="FILE", help="The catalog file.")]
+RunOption = Annotated[
+    str | None, Option("--run", metavar="RUN", help="The run's name, if the catalog holds several.")
+]
 FormatOption = Annotated[
     Format, Option("--format", case_sensitive=False, callback=check_printable, help="How to print the rows.")
 ]
 Output = Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Default: standard output.")]
-Place = Annotated[int, Option(help="The answer token, counted from the end: 0 is the last.")]
+PLACE = "The answer's token, counted from the end. With a token a digit, 0 is the units digit and 1 the tens."
+Place = Annotated[int, Option(help=PLACE)]
+OnePlace = Annotated[int | None, Option(help=f"{PLACE} Default: every place.")]
 Device = Annotated[
     str | None, Option(help="cpu, cuda, cuda:1, or auto to spread the model. Default: CUDA if present.")
 ]
@@ -74,6 +79,16 @@ def show(rows: Tabular, form: str) -> None:
     sys.stdout.flush()
     rows.write(sys.stdout.buffer, check_printable(form))
     sys.stdout.flush()  # here, a pipe that was closed early ends the command quietly
+
+
+def show_of_run(catalog: "Catalog", run: "Run", rows: "Rows", form: str, legend: str = "") -> None:
+    """A table is for people, so it names the run's places and units, and says how to read it."""
+    from neuroncat.catalog.places import place_names, readable
+    from neuroncat.catalog.store.runs import for_unit
+
+    show(readable(rows, place_names(catalog, run), run.unit) if form == Format.table else rows, form)
+    for line in for_unit(legend, run.unit).splitlines() if form == Format.table else ():
+        say(line)
 
 
 def say(message: str) -> None:

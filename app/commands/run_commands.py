@@ -28,7 +28,9 @@ commands = Typer()
 @commands.command()
 def ingest(
     model: Annotated[str, Argument(help="A hub name or a folder.")] = DEMO_MODEL,
-    ops: Annotated[str | None, Option(help="Any of add,sub,mul,div,remainder.", show_default="add")] = None,
+    ops: Annotated[
+        str | None, Option(help="The operators: any of add,sub,mul,div,remainder. Default: add.")
+    ] = None,
     task: Annotated[
         str | None,
         Option(metavar="NAME|FILE", help="An operator, add-mod-N, larger, weekdays, months, or a TOML file."),
@@ -38,7 +40,7 @@ def ingest(
     ] = None,
     operands: Annotated[
         str | None,
-        Option(help="The values of a and b: 0-99, -9 to 9, 0-990 by 10, or 2,3,5.", show_default="0-99"),
+        Option(help="The values of a and b: 0-99, -9 to 9, 0-990 by 10, or 2,3,5. Default: 0-99."),
     ] = None,
     sample: Annotated[
         int | None, Option(metavar="N", help="Draw about so many prompts from a large range of operands.")
@@ -46,8 +48,7 @@ def ingest(
     template: Annotated[
         str | None,
         Option(
-            help="bare, spaced, few-shot, worded, or text with {a}, {op} and {b}.",
-            show_default="the most accurate",
+            help="bare, spaced, few-shot, worded, or text with {a}, {op} and {b}. Default: the most accurate.",
         ),
     ] = None,
     revision: Annotated[
@@ -62,7 +63,7 @@ def ingest(
         Option(metavar="NAME|FOLDER", help="Catalog the features of sparse autoencoders or transcoders."),
     ] = None,
     no_start_token: Annotated[
-        bool, Option("--no-start-token", help="For a model that was trained without one.")
+        bool, Option("--no-start-token", help="Put no start (BOS) token before the prompts.")
     ] = False,
     untrained: Annotated[
         bool, Option("--untrained", help="Measure the same architecture with random weights, as a control.")
@@ -71,11 +72,16 @@ def ingest(
     device: Device = None,
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16.")] = None,
     top: Annotated[
-        int | None, Option(help="Neurons a layer whose grids are kept.", show_default="200")
+        int | None,
+        Option(help="For how many neurons a layer to store the activation on every prompt. Default: 200."),
     ] = None,
     name: Annotated[str | None, Option(help="The run's name.")] = None,
     like: Annotated[
-        str | None, Option(metavar="RUN", help="Take prompts, split and grid neurons from a run.")
+        str | None,
+        Option(
+            metavar="RUN",
+            help="Use another run's prompts, held-out half and top neurons, to compare with it.",
+        ),
     ] = None,
     seed: Seed = 0,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Spread the runs over a Ray cluster.")] = None,
@@ -84,7 +90,11 @@ def ingest(
     ] = False,
     db: Db = DB,
 ) -> None:
-    """Sweep a model over a grid of operands, label its neurons and store the run."""
+    """Run a model on a task, and label its neurons.
+
+    It asks the model every pair of operands, fits rules such as 'a is even' to each MLP neuron, and stores
+    all of that in the catalog as a run.
+    """
     from neuroncat.catalog.summary import summary
     from neuroncat.ingest import ingest
 
@@ -121,13 +131,13 @@ def sql(
     query: Annotated[str, Argument(help="One SELECT.")],
     form: Annotated[
         Format | None,
-        Option("--format", case_sensitive=False, show_default="table; for a file, as its ending says"),
+        Option("--format", case_sensitive=False, help="Default: table; for a file, as its ending says."),
     ] = None,
     output: Output = None,
     overwrite: Overwrite = False,
     db: Db = DB,
 ) -> None:
-    """Query the catalog. It only reads."""
+    """Query the catalog with SQL. It only reads."""
     with (catalog := open_catalog(db)).session():
         with catalog.stream(query) as rows:
             if output:
@@ -150,7 +160,7 @@ def runs(form: FormatOption = Format.table, db: Db = DB) -> None:
 
 @commands.command()
 def summary(run: RunOption = None, db: Db = DB) -> None:
-    """Show a run's accuracy and its most important labelled neurons."""
+    """Show a run's accuracy and its leading heuristics."""
     from neuroncat.catalog.summary import summary
 
     print(summary(open_catalog(db), run), end="")

@@ -8,9 +8,7 @@ from typer import Argument, Option, Typer
 from neuroncat.app.commands.options import DB, Db, Overwrite, open_catalog, say, say_left_out
 
 commands = Typer()
-OneRun = Annotated[
-    str | None, Option("--run", metavar="RUN", help="Only this run.", show_default="every run")
-]
+OneRun = Annotated[str | None, Option("--run", metavar="RUN", help="Only this run. Default: every run.")]
 
 
 @commands.command()
@@ -21,7 +19,10 @@ def publish(
     overwrite: Overwrite = False,
     db: Db = DB,
 ) -> None:
-    """Write static pages that open in a browser, with no Python and no network."""
+    """Write the results as static web pages.
+
+    They open in a browser, with no Python and no network.
+    """
     from neuroncat.app.publishing import FILES, publish
 
     index = publish(open_catalog(db), folder, run, top, overwrite)
@@ -37,7 +38,10 @@ def extract(
     overwrite: Overwrite = False,
     db: Db = DB,
 ) -> None:
-    """Write a small catalog of only the leading neurons, with the bags and results."""
+    """Write a small catalog of only the leading neurons.
+
+    It keeps the prompts, bags and results.
+    """
     from neuroncat.catalog.extract import extract
 
     made = extract(open_catalog(db), file, run, top, overwrite)

@@ -11,6 +11,7 @@ from neuroncat.app.commands.options import (
     Device,
     Format,
     FormatOption,
+    OnePlace,
     Overwrite,
     RunOption,
     Seed,
@@ -39,36 +40,36 @@ def study(
     model: Annotated[
         str | None,
         Option(
-            help="Where the run's model has moved, or a model for the pairs.",
-            show_default="the run's",
+            help="Where the run's model has moved, or a model for the pairs. Default: the run's.",
         ),
     ] = None,
     tokenizer: Annotated[
         str | None, Option(metavar="NAME|FOLDER", help="If it is not that model's own.")
     ] = None,
-    revision: Annotated[str | None, Option(help="Of that model.")] = None,
+    revision: Annotated[str | None, Option(help="The hub revision of the pairs' model.")] = None,
     dtype: Annotated[str | None, Option(help="For that model: float32, bfloat16 or float16.")] = None,
-    sample: Annotated[int, Option(help="Pairs or prompts to choose on, and as many to judge on.")] = SAMPLE,
+    sample: Annotated[int, Option(help="Training pairs or prompts, and as many held-out ones.")] = SAMPLE,
     top: Annotated[
         int | None,
         Option(help="How many components are patched exactly, or key heads or heuristics are taken."),
     ] = None,
-    heads: Annotated[str | None, Option(help="Such as 9.9,10.0.", show_default="the key heads")] = None,
+    heads: Annotated[
+        str | None, Option(help="As layer.head, such as 9.9,10.0. Default: those that help the answer most.")
+    ] = None,
     to: Annotated[
-        str | None, Option(help="logits; or queries, keys or values of --heads.", show_default="logits")
+        str | None,
+        Option(
+            help="For path-patching, where the paths end: logits; or queries, keys or values of --heads. Default: logits."
+        ),
     ] = None,
-    senders: Annotated[str | None, Option(help="heads or mlps.", show_default="heads")] = None,
-    mode: Annotated[
-        str | None, Option(help="Set neurons to their mean, or to zero.", show_default="mean")
+    senders: Annotated[
+        str | None, Option(help="For path-patching, where they start: heads or mlps. Default: heads.")
     ] = None,
-    from_layer: Annotated[
-        int | None, Option(help="The first layer of neurons.", show_default="the middle")
-    ] = None,
+    mode: Annotated[str | None, Option(help="Set neurons to their mean, or to zero. Default: mean.")] = None,
+    from_layer: Annotated[int | None, Option(help="The first layer of neurons. Default: the middle.")] = None,
     report: Annotated[
         Path | None,
-        Option(
-            "--report", "-o", metavar="FILE", help="Write an HTML report.", show_default=f"for all, {REPORT}"
-        ),
+        Option("--report", "-o", metavar="FILE", help=f"Write an HTML report. Default: for all, {REPORT}."),
     ] = None,
     seed: Seed = 0,
     device: Device = None,
@@ -76,7 +77,10 @@ def study(
     form: FormatOption = Format.table,
     db: Db = DB,
 ) -> None:
-    """Run a published experiment on a run or on a pairs file, and store its result."""
+    """Run a published experiment, and store its result.
+
+    It works on a run, or on a file of your own pairs of prompts.
+    """
     from neuroncat.catalog.store import paths
     from neuroncat.catalog.tasks.pairs import PairsFile
 
@@ -116,17 +120,21 @@ def compare(
         Literal["overlap", "neurons", "timeline", "use", "features"] | None,
         Option(
             "--show",
-            help="neurons: which kept their job, or are most like each feature.",
-            show_default="overlap; for three or more, timeline; with a twin, use; with other units, features",
+            help="overlap: what two runs share. neurons: which kept their label. timeline: when each heuristic appears."
+            " use: a run beside its untrained twin. features: a dictionary's features beside neurons."
+            " Default: the one that suits the runs.",
         ),
     ] = None,
-    place: Annotated[int | None, Option(help="Only this answer token, counted from the end.")] = None,
-    top: Annotated[int | None, Option(help="Top neurons a layer.", show_default="those with grids")] = None,
+    place: OnePlace = None,
+    top: Annotated[int | None, Option(help="Top neurons a layer. Default: those with grids.")] = None,
     related: Annotated[bool, Option("--related", help="One model was trained from the other.")] = False,
     form: FormatOption = Format.table,
     db: Db = DB,
 ) -> None:
-    """Show how far runs share their heads, neurons and heuristics. It needs no model."""
+    """Compare the heads, neurons and heuristics of runs.
+
+    It needs no model.
+    """
     from neuroncat.catalog.compare import compare
     from neuroncat.catalog.studies.results import compact
 

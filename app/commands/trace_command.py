@@ -7,6 +7,7 @@ from typer import Argument, Option, Typer
 
 from neuroncat.app.commands.options import (
     DB,
+    PLACE,
     Db,
     Device,
     Format,
@@ -27,9 +28,9 @@ def trace(
     prompt: Annotated[str, Argument(help="Such as '36 + 59'.")],
     place: Annotated[
         int | None,
-        Option(help="The answer token, counted from the end.", show_default="the first wrong one, or else 0"),
+        Option(help=f"{PLACE} Default: the first wrong token, or else 0."),
     ] = None,
-    nodes: Annotated[int, Option(help="Heads and neurons to take.")] = 30,
+    nodes: Annotated[int, Option(help="How many heads and neurons the graph has.")] = 30,
     svg: Annotated[Path | None, Option(metavar="FILE", help="Also draw the graph.")] = None,
     neuronpedia: Annotated[
         Path | None, Option(metavar="FILE", help="Also write Neuronpedia's graph JSON.")
@@ -45,7 +46,10 @@ def trace(
     form: FormatOption = Format.table,
     db: Db = DB,
 ) -> None:
-    """Follow one token of an answer from the operands, through heads and neurons, to its logit."""
+    """Trace one token of an answer through heads and neurons.
+
+    It gives a small attribution graph, from the operands to the token's logit.
+    """
     from neuroncat.app.trace_drawing import trace_svg
     from neuroncat.catalog.bags import check_bag_name, save_bag
     from neuroncat.catalog.store.paths import check_new, write_text
@@ -83,4 +87,10 @@ def trace(
     if neuronpedia:
         write_text(neuronpedia, neuronpedia_graph(found), overwrite)
     if bag is not None:
-        say(f"Saved bag {bag}, with {len(save_bag(catalog, bag, found.as_bag(catalog), overwrite))} neurons.")
+        unit, members = found.run.unit, found.as_bag(catalog)
+        if members:
+            say(f"Saved bag {bag}, with {len(save_bag(catalog, bag, members, overwrite))} {unit}s.")
+        else:
+            say(
+                f"Bag {bag} is not saved: the trace has no {unit} where the answer is predicted. Try more --nodes."
+            )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from neuroncat.catalog import neuron_notes
 from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.places import place_names
 from neuroncat.catalog.portrait import Portrait, portrait
 from neuroncat.catalog.similar import similar
 from neuroncat.catalog.store.grids import Grid
@@ -92,8 +93,8 @@ class BoundNeuron:
 
     def _headline(self, labels: Rows) -> str:
         primary = (f"active when {label['active_when']}" for label in labels if label["is_primary"])
-        name = f"L{self.layer} N{self.neuron} at place {self.place} of {self.run.run}"
-        return one_line(f"Neuron {name}: {next(primary, 'no label')}")
+        name = f"L{self.layer} N{self.neuron} of {self.run.run}, for the {place_names(self.catalog, self.run)[self.place]}"
+        return one_line(f"{self.run.unit.title()} {name}: {next(primary, 'no label')}")
 
     def _portrait(self) -> Portrait:
         return portrait(self.catalog, self.layer, self.neuron, self.place, self.run)

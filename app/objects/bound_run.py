@@ -18,6 +18,7 @@ from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.explain import explain
 from neuroncat.catalog.extract import extract
 from neuroncat.catalog.importing import read_bag
+from neuroncat.catalog.places import place_names, readable
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows, html_block
 from neuroncat.catalog.store.runs import Run
@@ -163,4 +164,8 @@ class BoundRun(Run):
 
     def _repr_html_(self) -> str:
         warnings = summary.warnings(self.catalog, self)
-        return html_block(repr(self), *warnings, summary.coverage(self.catalog, self))
+        return html_block(
+            repr(self),
+            *warnings,
+            readable(summary.coverage(self.catalog, self), place_names(self.catalog, self)),
+        )

@@ -13,6 +13,7 @@ from neuroncat.catalog.browsing import carriers
 from neuroncat.catalog.browsing.carriers import Carrier
 from neuroncat.catalog.compare import twins
 from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.places import numbered_place
 from neuroncat.catalog.store.runs import Run
 
 
@@ -42,7 +43,7 @@ def show(view: View) -> None:
         with right:
             parts.subject(run=view.run.run, place=place)
             if rows := [row for row in replays[place] if row["place"] == place]:
-                parts.chart(study_figures.replay(rows), f"Replay of {name}")
+                parts.chart(study_figures.replay(rows, view.unit), f"Replay of {name}")
             elif place == min(at for at in places if not replays[at]):
                 _offer_replay(view)
     parts.note(
@@ -65,7 +66,7 @@ def _beside_twin(view: View, other: Run) -> None:
         ["Place", "Run", ">Token accuracy", ">Top labelled", ">Median explained", ">Contribution", ">Replay"],
         (
             [
-                row["place"],
+                numbered_place(view.place_names, row["place"]),
                 link(view.link("", run=row["run"], place=row["place"]), row["run"]),
                 *(percent(row[key]) for key in ("accuracy", "top_labelled", "median_explained")),
                 number(row["contribution"], "z.2f"),

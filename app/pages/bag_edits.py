@@ -1,5 +1,7 @@
 """The controls that change a saved bag, and a neuron's note. Call them outside a catalog session."""
 
+from functools import partial
+
 import streamlit as st
 
 from neuroncat.app.captions import neuron_name
@@ -8,6 +10,7 @@ from neuroncat.app.pages.saving import attempt, counted
 from neuroncat.app.pages.view import View
 from neuroncat.catalog import bags, compose, neuron_notes
 from neuroncat.catalog.bags import Bag, Neuron, editing
+from neuroncat.catalog.places import numbered_place
 
 
 def edit_bag(view: View, bag: Bag) -> None:
@@ -66,7 +69,13 @@ def _members(view: View, bag: Bag) -> None:
     with st.form(_key("members", bag), border=False):
         label = f"{view.unit.title()}s"
         typed = st.text_input(label, placeholder="31:12, L30 N7", key=_key("typed", bag))
-        place = st.selectbox("At place", range(bag.run.places), view.place, key=_key("place", bag))
+        place = st.selectbox(
+            "At place",
+            range(bag.run.places),
+            view.place,
+            partial(numbered_place, view.place_names),
+            key=_key("place", bag),
+        )
         with st.container(horizontal=True):
             add, remove = st.form_submit_button("Add"), st.form_submit_button("Remove")
         parts.note("Results so far are kept, under an edition with today's members.")

@@ -116,7 +116,7 @@ def _compose(view: View, names: list[str]) -> None:
     )
     browsing = link(view.link("neurons"), f"filter or tick {view.unit}s")
     parts.note(
-        f"In run {view.run.run}, at place {view.place}. " * (way in WAYS),
+        f"In run {view.run.run}, for the {view.place_name}. " * (way in WAYS),
         "You can also ",
         browsing,
         " by eye.",

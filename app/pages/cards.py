@@ -61,7 +61,7 @@ def gallery(
     notes, cards = notes_of(view.catalog, view.run), []
     for neuron, row in zip(neurons, rows, strict=True):
         place, layer, index = neuron
-        name = neuron_name(layer, index) + ("" if place == view.place else f", place {place}")
+        name = neuron_name(layer, index) + ("" if place == view.place else f", {view.place_names[place]}")
         drawn = picture(view, grids.get(neuron), f"The grid of {name}")
         words = tag("b", name), tag("span", label_words(row)), tag("span", footer(row), kind="quiet")
         note = tag("i", shorten(notes[layer, index], 80, placeholder="…")) if (layer, index) in notes else ""

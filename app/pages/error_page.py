@@ -11,7 +11,6 @@ from neuroncat.app.captions import percent
 from neuroncat.app.pages import address, cards, jobs, parts
 from neuroncat.app.pages.parts import link
 from neuroncat.app.pages.view import View, remembered
-from neuroncat.catalog import usage
 from neuroncat.catalog.browsing import browse
 from neuroncat.catalog.store.rows import Row, printable
 from neuroncat.catalog.studies import error_steps, misfires
@@ -23,10 +22,9 @@ GALLERY = 6
 def show(view: View) -> None:
     catalog, run, place = view.catalog, view.run, view.place
     with catalog.session():
-        names = remembered(usage.open_places, catalog, run)
         parts.title(
             "Errors",
-            f"Why the model gets {names.get(place, f'place {place}')} wrong. A label says when a {view.unit} should fire,"
+            f"Why the model gets the {view.place_name} wrong. A label says when a {view.unit} should fire,"
             f" so an error can often be traced to a {view.unit} that fires when it should not, or stays silent.",
         )
         stored = remembered(stored_results, catalog, run.run)
@@ -70,7 +68,10 @@ def _chosen(view: View, results: dict[str, Result]) -> Result | None:
     for note in results[code].notes:
         parts.note(note)
     if others := [place for place in error_steps.places(results[code].rows) if place != view.place]:
-        links = (link(view.link("errors", place=place, study=code), f"place {place}") for place in others)
+        links = (
+            link(view.link("errors", place=place, study=code), f"the {view.place_names[place]}")
+            for place in others
+        )
         parts.note("See also ", Markup(", ").join(links), ".")
     return results[code]
 

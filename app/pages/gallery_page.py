@@ -41,7 +41,7 @@ def show(view: View) -> None:
         rows, total = remembered(browse.find_neurons, view.catalog, wanted, order, size, first)
         with summary:
             shown = f"; showing {first + 1:,}–{first + len(rows):,}" if 0 < len(rows) < total else ""
-            parts.note(parts.tag("b", saving.counted(total, view)), f" at place {view.place}{shown}")
+            parts.note(parts.tag("b", saving.counted(total, view)), f" for the {view.place_name}{shown}")
         if not rows:
             parts.notice(
                 "The list ends before this page." if total else f"No {view.unit} matches: loosen a filter."

@@ -16,10 +16,7 @@ def show(view: View) -> None:
         maps = survey.head_maps(view.catalog, view.place, view.run)
         leading = survey.leading_heads(view.catalog, view.place, view.run)
     parts.title(
-        "Heads",
-        "Means over a sample of prompts, at the position that predicts ",
-        term("place"),
-        f" {view.place}.",
+        "Heads", f"Means over a sample of prompts, at the position that predicts the {view.place_name}."
     )
     if not leading:
         parts.notice("This run has no attention heads.")

@@ -32,7 +32,9 @@ def show(view: View) -> None:
         chosen = address.parameter("heuristic", rows[0]["heuristic"] if rows else "", follows=FILTERS)
         if rows:
             _table(rows, chosen)
-            parts.note(f"Heuristics that match at place {view.place}: {sum(row['rules'] for row in rows):,}")
+            parts.note(
+                f"Heuristics that match for the {view.place_name}: {sum(row['rules'] for row in rows):,}"
+            )
         else:
             parts.notice("No heuristic matches at this place.")
         if chosen:
@@ -101,7 +103,7 @@ def _rule(view: View, heuristic: str, echoes: bool) -> None:
             {
                 "Prompts": f"{len(reach.prompts):,} of {(~reach.grid.missing).sum():,}",
                 "Accuracy on them": percent(reach.correct.mean() if len(reach.prompts) else None),
-                f"{view.unit.title()}s at place {view.place}": f"{total:,}",
+                f"{view.unit.title()}s, {view.place_name}": f"{total:,}",
             }
         )
         st.code(reach.rule.sql, language="sql", wrap_lines=True)

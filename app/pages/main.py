@@ -26,12 +26,13 @@ from neuroncat.app.pages import (
     sql_page,
     study_page,
 )
-from neuroncat.app.pages.terms import control_name, for_unit
+from neuroncat.app.pages.terms import control_name
 from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog.errors import CatalogBusyError, NeuroncatError, naming_options
+from neuroncat.catalog.places import place_names
 from neuroncat.catalog.store.paths import DEFAULT_PATH, stamp
 from neuroncat.catalog.store.reader import Catalog
-from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.store.runs import Run, for_unit
 from neuroncat.catalog.studies.results import list_studies
 from neuroncat.catalog.tasks.folds import Fold
 
@@ -193,7 +194,9 @@ def choose(catalog: Catalog, runs: list[Run]) -> tuple[Run, int]:
         places, nearest = range(run.places), min(int(before.text) if before else 0, run.places - 1)
         if (given := address.parameter("place", str(nearest))) not in map(str, places):
             raise NeuroncatError(f"run {run.run} has places 0-{run.places - 1}, not {given!r}")
-        return run, address.segments("Place", "place", places, help=parts.explained("place"))
+        place = address.segments("Place", "place", places, help=parts.explained("place"))
+        parts.note(f"the {place_names(catalog, run)[place]}")
+    return run, place
 
 
 def choose_fold(catalog: Catalog, run: Run) -> Fold | None:

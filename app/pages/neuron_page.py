@@ -15,6 +15,7 @@ from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.browsing import browse
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.heuristics.vocabulary import PLAIN_VARIABLES
+from neuroncat.catalog.places import numbered_place, place_names
 from neuroncat.catalog.portrait import Portrait, answer_weights, elsewhere, portrait, tokens_written
 from neuroncat.catalog.similar import similar
 from neuroncat.catalog.tasks.task import Problems
@@ -31,7 +32,7 @@ def show(view: View) -> None:
         parts.subject(run=view.run.run, place=view.place, neuron=neuron_name(*chosen[1:]))
         with heading:
             words = label_words(of.labels[0]) if of.labels else "No label"
-            parts.title(neuron_name(*chosen[1:]), f"{words}, at ", term("place"), f" {view.place}.")
+            parts.title(neuron_name(*chosen[1:]), f"{words}, where it predicts the {view.place_name}.")
         if note := neuron_notes.notes_of(view.catalog, view.run).get(chosen[1:], ""):
             parts.notice(note, kind="info written")
         _facts(of)
@@ -231,11 +232,14 @@ def _similar(view: View, of: Portrait) -> None:
 def _elsewhere(view: View, of: Portrait) -> None:
     if rows := elsewhere(view.catalog, of):
         parts.section("In other places and runs")
+        names = {
+            name: place_names(view.catalog, view.catalog.run(name)) for name in {row["run"] for row in rows}
+        }
         parts.table(
             ["Run", "Task", "Place", "Label", ">Strength", ">Effect", ">Rank"],
             (
                 [
-                    *(row["run"], row["operator"], row["place"]),
+                    *(row["run"], row["operator"], numbered_place(names[row["run"]], row["place"])),
                     link(
                         view.neuron_link(*of.neuron[1:], run=row["run"], place=row["place"]),
                         label_words(row),

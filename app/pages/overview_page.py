@@ -9,6 +9,7 @@ from neuroncat.app.pages.parts import code, link, term
 from neuroncat.app.pages.view import View
 from neuroncat.catalog import dictionaries, summary, survey
 from neuroncat.catalog.browsing import browse
+from neuroncat.catalog.places import numbered_place
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.tasks.task import Task
 
@@ -31,8 +32,8 @@ def show(view: View) -> None:
                 view.unit.title() + "s": f"{features:,}"
                 if features
                 else f"{run.layers} × {run.neurons_per_layer:,}",
-                f"Top labelled, place {place}": percent(coverage[place]["top_labelled"]),
-                f"False-label rate, place {place}": percent(coverage[place]["false_label_rate"]),
+                f"Top labelled, {view.place_name}": percent(coverage[place]["top_labelled"]),
+                f"False-label rate, {view.place_name}": percent(coverage[place]["false_label_rate"]),
             }
         )
         for warning in summary.warnings(catalog, run):
@@ -71,7 +72,11 @@ def show(view: View) -> None:
                 ">False-label rate",
             ],
             (
-                [row["place"], f"{row['prompts']:,}", *(percent(row[key]) for key in shares)]
+                [
+                    numbered_place(view.place_names, row["place"]),
+                    f"{row['prompts']:,}",
+                    *(percent(row[key]) for key in shares),
+                ]
                 for row in coverage
             ),
         )
@@ -85,7 +90,7 @@ def _operands(task: Task) -> str:
 
 def _families(view: View) -> None:
     drawn = figures.families(view.catalog, view.place, view.run)
-    parts.chart(drawn, f"Heuristic families by layer, place {view.place}")
+    parts.chart(drawn, f"Heuristic families by layer, for the {view.place_name}")
     parts.note(
         "The ", term("top neurons"), ", by the ", term("family"), " of their ", term("primary"), " label."
     )

@@ -12,8 +12,9 @@ from markupsafe import Markup
 
 from neuroncat.app import plots
 from neuroncat.app.markup import tag as tag
-from neuroncat.app.pages.terms import TERMS, for_unit
+from neuroncat.app.pages.terms import TERMS
 from neuroncat.catalog.store.rows import Rows, printable
+from neuroncat.catalog.store.runs import for_unit
 
 
 def link(address: str, *children: object, kind: str = "") -> Markup:

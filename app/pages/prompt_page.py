@@ -62,7 +62,7 @@ def _place(view: View, explanation: Explanation) -> int:
     if wrong and place not in wrong and (asked == cards.FIRST_WRONG or here.last_step == "prompt"):
         place = wrong[0]
     if place not in places:
-        parts.notice(f"This answer has no place {place}, so place 0 is shown.")
+        parts.notice(f"This answer is too short to have a place {place}, so its last token is shown.")
         here.values.pop("token", None)
         return 0
     if (nearest := min(place, view.run.places - 1)) != view.place:
@@ -102,7 +102,7 @@ def _introduce(view: View, explanation: Explanation) -> None:
     token = explanation.at(view.place)
     right = token.token == token.right_token
     parts.section(
-        tag("span", f"Place {view.place}: the model predicts ", code(token.token)),
+        tag("span", f"The {explanation.place_names[view.place]}: the model predicts ", code(token.token)),
         "Given the right tokens before it, it has a " if token is not explanation.tokens[0] else "It has a ",
         term("lead"),
         f" of {number(token.lead, '.2f')} over ",

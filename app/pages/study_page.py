@@ -45,7 +45,9 @@ def _compared(catalog: Catalog, first: str, second: str, place: int) -> Comparis
 
 
 def _study(result: Result) -> None:
-    parts.section(result.study.question, f"Control: {result.study.control}.")
+    parts.section(
+        parts.own_words(result.study.question), parts.own_words(f"Control: {result.study.control}.")
+    )
     for note in result.notes:
         parts.note(note)
     parts.subject(run=result.run, pairs=result.pairs, study=result.study.name)
@@ -55,7 +57,7 @@ def _study(result: Result) -> None:
         for column, (heading, figure) in zip(st.columns(len(row), gap="medium"), row, strict=True):
             with column:
                 parts.chart(figure, heading)
-    _table(result.digest)
+    _table(result.table)
 
 
 def _comparison(found: Comparison) -> None:
@@ -63,10 +65,9 @@ def _comparison(found: Comparison) -> None:
         parts.note(note)
     if found.rows:
         parts.chart(study_figures.overlap(found.rows), "Overlap", found.rows)
-        _table(found.rows)
+        _table(compact(found.rows))
 
 
 def _table(rows: Rows) -> None:
-    rows = compact(rows)
     cells = [["" if row.get(name) is None else row[name] for name in rows.columns] for row in rows]
     parts.table([name.replace("_", " ").capitalize() for name in rows.columns], cells, terms=False)

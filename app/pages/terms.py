@@ -1,13 +1,11 @@
 """The app's terms, each explained once. Pages show these beside the term, or on hovering over it."""
 
-import re
-
 TERMS = {
-    "run": "One model, operator, template and operand range.",
+    "run": "One model, task and prompt template.",
     "fold": "A sampled grid shows no stripes. Folded, each cell is the mean over the operands that share their last"
     " digits, or their size.",
-    "place": "The answer token being predicted, counted from the end: 0 is the last. "
-    "The right earlier tokens are fed to the model.",
+    "place": "The answer token being predicted, counted from the end: 0 is the last, which is the units digit if each "
+    "digit is a token. The earlier tokens are teacher-forced: the model is fed the right ones.",
     "accuracy": "The share of prompts whose whole answer is right.",
     "token accuracy": "The share of prompts on which this token is right, given the right tokens before it.",
     "top neurons": "The neurons with the largest effects in each layer and place, whose whole grids are stored.",
@@ -25,9 +23,9 @@ TERMS = {
     "beyond what the written tokens do.",
     "adds": "The held-out variance that this label explains beyond the earlier ones.",
     "overlap": "If k prompts match the label: the share of the neuron's k most extreme prompts that match.",
-    "effect": "How far its swings move the right token's logit: the mean of "
+    "effect": "How far its variation over prompts moves the right token's logit: the mean of "
     "|gradient × (activation − its mean)|.",
-    "contribution": "The lead, in logits, that a label carries: the mean of gradient × the swing that it predicts. "
+    "contribution": "The lead, in logits, that a label carries: the mean of gradient × the change that it predicts. "
     "A neuron and those that it feeds both count, so contributions overlap.",
     "measured": "The fall in the lead, on held-out prompts, when a rule's labels are really taken out of their "
     "neurons. Only the leading heuristics are measured.",
@@ -61,11 +59,6 @@ CONTROLS = {
     "run": "Run",
     "value": "Value",
 }
-
-
-def for_unit(words: str, unit: str) -> str:
-    """The app's own words, never a user's, for a run whose units may be features."""
-    return re.sub(r"\b[Nn]euron(?=s?\b)", lambda found: unit.title() if found[0][0] == "N" else unit, words)
 
 
 def control_name(keyword: str) -> str:

@@ -55,7 +55,7 @@ def buttons(view: View, trace: Trace) -> None:
         )
         parts.download("Neuronpedia graph", lambda: neuronpedia_graph(trace), f"{name}.json")
         parts.download("Edges as CSV", trace.edges.to_csv, f"{name}.csv")
-        if not view.read_only:
+        if not view.read_only and any(node.neuron for node in trace.nodes):
             with st.popover("Make a bag of the graph", icon=":material/shopping_bag:"):
                 parts.note(
                     f"A bag takes the {view.unit}s at the positions that predict the answer, and no heads."
@@ -78,7 +78,10 @@ def _offer(view: View, prompt: str) -> None:
     others = [
         piece
         for other, place in list(stored)[:OTHERS]
-        for piece in (" · ", link(view.link("prompt", prompt=other, place=place), f"{other}, place {place}"))
+        for piece in (
+            " · ",
+            link(view.link("prompt", prompt=other, place=place), f"{other}, {view.place_names[place]}"),
+        )
     ]
     if others:
         parts.note("Stored traces: ", *others[1:])

@@ -7,6 +7,7 @@ from shlex import quote
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
+from neuroncat.catalog.places import place_names
 from neuroncat.catalog.store.paths import stamp
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
@@ -27,6 +28,14 @@ class View:
     def unit(self) -> str:
         """What the pages call one of the run's units: "neuron", or "feature" for a dictionary's."""
         return self.run.unit
+
+    @property
+    def place_names(self) -> list[str]:
+        return place_names(self.catalog, self.run)
+
+    @property
+    def place_name(self) -> str:
+        return self.place_names[self.place]
 
     def link(self, page: str, **parameters: object) -> str:
         """The address of a page, in this run and place unless the parameters name others."""

@@ -18,8 +18,10 @@ from plotly.offline import get_plotlyjs
 from neuroncat.app import captions, figures, study_figures
 from neuroncat.app.pages.terms import TERMS
 from neuroncat.app.publishing.local_paths import without_paths
+from neuroncat.catalog.places import numbered_place
 from neuroncat.catalog.store.formats import numeric_columns, printable, shown
 from neuroncat.catalog.store.grids import Grid
+from neuroncat.catalog.store.runs import for_unit
 from neuroncat.catalog.studies.results import compact
 
 INDEX, FILES = "index.html", "neuroncat-pages"
@@ -59,7 +61,11 @@ def environment(paths: Sequence[str]) -> Environment:
         "printable": lambda text: printable(hide(text)),
     }
     made.globals |= {"captions": captions, "figures": figures, "study_figures": study_figures, "TERMS": TERMS}
-    made.globals |= {"numeric_columns": numeric_columns}
+    made.globals |= {
+        "numeric_columns": numeric_columns,
+        "numbered_place": numbered_place,
+        "for_unit": for_unit,
+    }
     return made
 
 

@@ -13,6 +13,7 @@ from neuroncat.catalog.bags import Neuron, designs
 from neuroncat.catalog.browsing import browse, carriers
 from neuroncat.catalog.browsing.showcase import leading_neurons
 from neuroncat.catalog.neuron_notes import notes_of
+from neuroncat.catalog.places import place_names, readable
 from neuroncat.catalog.portrait import answer_weights, portrait
 from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog
@@ -41,7 +42,8 @@ class RunPages:
             top,
             alone,
         )
-        self.places = usage.open_places(catalog, run) or {0: "the answer"}
+        self.place_names = place_names(catalog, run)
+        self.places = usage.open_places(catalog, run) or {0: f"the {self.place_names[0]}"}
         self.task, self.left_out = catalog.task(run), catalog.left_out(run)
         self.neurons = [each for each in leading_neurons(catalog, run, top) if each.place in self.places]
         self.notes = notes_of(catalog, run)
@@ -133,7 +135,9 @@ class RunPages:
             number,
             bag=bag,
             cards=self._cards(browse.describe_members(self.catalog, bag, list(bag.neurons)[:BAG_CARDS])),
-            members=bags.show_bag(self.catalog, bag.narrowed(None, BAG_ROWS)),
+            members=readable(
+                bags.show_bag(self.catalog, bag.narrowed(None, BAG_ROWS)), self.place_names, self.run.unit
+            ),
             ablations=[(row, designs.results(self.catalog, row["experiment"])) for row in done],
             replays=self._replays(bag.name),
         )

@@ -49,7 +49,7 @@ class Bag:
 
     def __repr__(self) -> str:
         return one_line(
-            f"Bag {self.name or '(unsaved)'}: {len(self):,} neurons of {self.run.run}, {self.recipe}"
+            f"Bag {self.name or '(unsaved)'}: {len(self):,} {self.run.unit}s of {self.run.run}, {self.recipe}"
         )
 
     def __len__(self) -> int:
@@ -84,7 +84,7 @@ class Bag:
         if run.shape != self.run.shape:
             raise NeuroncatError(
                 f"bag {self.name!r} is for {self.run.model}, with {self.run.layers} layers of"
-                f" {self.run.neurons_per_layer} neurons; run {run.run} has {run.layers} of {run.neurons_per_layer}"
+                f" {self.run.neurons_per_layer} {self.run.unit}s; run {run.run} has {run.layers} of {run.neurons_per_layer}"
             )
         for place, layer, neuron in self.neurons:
             Catalog.check_place(run, place)
@@ -110,7 +110,7 @@ def save_bag(
 ) -> Bag:
     """With `overwrite`, a bag of this name gives way, and its results with it."""
     if not bag.neurons:
-        raise NeuroncatError(f"bag {name!r} would be empty: no neuron comes from {bag.recipe}")
+        raise NeuroncatError(f"bag {name!r} would be empty: no {bag.run.unit} comes from {bag.recipe}")
     bag = replace(bag, name=name, edited_into=edited_into)
     bag.check_fits(bag.run)
     about = {"recipe": bag.recipe, "target": bag.target, "note": bag.note or None, "edited_into": edited_into}

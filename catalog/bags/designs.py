@@ -81,7 +81,7 @@ def design(
             usable = usable | matching
         if not (matching & usable & touched).any():
             raise NeuroncatError(
-                f"no {'fitting' if fitting else 'held-out'} prompt with the bag's places matches {words}:"
+                f"no {'training' if fitting else 'held-out'} prompt with the bag's places matches {words}:"
                 f" choose some with {option('on')}"
             )
         random = np.random.default_rng(seed)

@@ -37,7 +37,7 @@ def add_neurons(catalog: Catalog, bag: str | Bag, neurons: Members) -> Bag:
         bag, more = _operands(catalog, bag, neurons)
         union = combine("union", [bag, more]).neurons
         if len(union) == len(bag):
-            raise NeuroncatError(f"bag {bag.name!r} already has these neurons")
+            raise NeuroncatError(f"bag {bag.name!r} already has these {bag.run.unit}s")
         members = {neuron: bag.neurons.get(neuron, union[neuron]) for neuron in (*bag.neurons, *more.neurons)}
         neuron_notes.add_notes(catalog, bag.run, more.neuron_notes)
         return _edit(catalog, bag, members, f"plus {more.recipe}")
@@ -52,7 +52,7 @@ def remove_neurons(catalog: Catalog, bag: str | Bag, neurons: Members) -> Bag:
         if absent and not isinstance(neurons, Bag):
             raise NeuroncatError(f"bag {bag.name!r} does not have {_in_words(absent)}")
         if len(rest) == len(bag):
-            raise NeuroncatError(f"bag {bag.name!r} has none of these neurons")
+            raise NeuroncatError(f"bag {bag.name!r} has none of these {bag.run.unit}s")
         if not rest:
             raise NeuroncatError(f"bag {bag.name!r} would be empty: delete it instead")
         return _edit(catalog, bag, rest, f"less {less.recipe}")

@@ -23,6 +23,7 @@ from neuroncat.catalog.store import file, schema
 from neuroncat.catalog.store.literals import quoted
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows
+from neuroncat.catalog.store.sql_errors import QueryError, no_condition, refusing
 from neuroncat.catalog.tasks import phrases
 
 
@@ -59,8 +60,8 @@ def query(catalog: Catalog, text: str, limits: Limits = LIMITS) -> tuple[Rows, b
                 answer = json.loads(_wait(process, json.dumps(request), limits))
             finally:
                 process.kill()
-    if isinstance(answer, str):
-        raise NeuroncatError(answer)
+    if isinstance(answer, dict):
+        raise (QueryError if answer["of_query"] else NeuroncatError)(answer["error"])
     columns, rows = answer
     kept = (dict(zip(columns, row, strict=True)) for row in rows[: limits.rows])
     return Rows(kept, columns), len(rows) > limits.rows
@@ -68,11 +69,13 @@ def query(catalog: Catalog, text: str, limits: Limits = LIMITS) -> tuple[Rows, b
 
 def try_condition(catalog: Catalog, condition: str, view: str, run: str) -> None:
     """Raises if a typed condition on a view is invalid or runs away, before it is used in this process."""
-    if view == "prompts" and phrases.is_plain(condition := phrases.as_sql(condition, catalog.task(run))):
+    sql = phrases.as_sql(condition, catalog.task(run)) if view == "prompts" else condition
+    if view == "prompts" and phrases.is_plain(sql):
         catalog.matching(condition, run)
     else:
         rows = f"(FROM {view} WHERE run = {quoted(run)}) AS {view}"
-        query(catalog, f"SELECT count(*) FROM {rows} WHERE ({condition}\n)")
+        with refusing(no_condition(condition, view)):
+            query(catalog, f"SELECT count(*) FROM {rows} WHERE ({sql}\n)")
 
 
 def prepare() -> None:
@@ -138,13 +141,13 @@ def _answer() -> str:
     try:
         with Catalog(request["path"]).stream(request["text"]) as stream:
             rows = list(islice(chain.from_iterable(stream.pages()[1]), request["rows"] + 1))
+        # Unlike standard JSON, it has NaN and infinity.
+        if len(answer := json.dumps([stream.columns, rows], default=_as_json)) > request["characters"]:
+            raise NeuroncatError(
+                f"the result is too large to show: over {request['characters']:,} characters"
+            )
     except NeuroncatError as error:
-        return json.dumps(str(error))
-    answer = json.dumps(
-        [stream.columns, rows], default=_as_json
-    )  # unlike standard JSON, it has NaN and infinity
-    if len(answer) > request["characters"]:
-        return json.dumps(f"the result is too large to show: over {request['characters']:,} characters")
+        return json.dumps({"error": str(error), "of_query": isinstance(error, QueryError)})
     return answer
 
 

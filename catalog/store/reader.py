@@ -1,106 +1,33 @@
 """`Catalog`: everything that reads the file goes through here."""
 
-import re
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from datetime import datetime
-from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-import duckdb
 import numpy as np
-from sqlalchemy import Connection
 
-from neuroncat.catalog.errors import NeuroncatError, StaleError, first_line, option
+from neuroncat.catalog.errors import NeuroncatError, StaleError, option
 from neuroncat.catalog.heuristics import Heuristic, from_term_rows
 from neuroncat.catalog.heuristics.labels import Fit, Label
-from neuroncat.catalog.store import file, schema
+from neuroncat.catalog.store import schema
 from neuroncat.catalog.store.grids import Grid, GridStack, decode
 from neuroncat.catalog.store.literals import listed
-from neuroncat.catalog.store.paths import DEFAULT_PATH
-from neuroncat.catalog.store.rows import Row, Rows
+from neuroncat.catalog.store.queries import Database
 from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.store.sql_errors import no_condition, refusing
 from neuroncat.catalog.store.stored_tasks import read_task
-from neuroncat.catalog.store.streams import Stream
 from neuroncat.catalog.tasks import phrases
 from neuroncat.catalog.tasks.task import Problems, Task
-
-if TYPE_CHECKING:
-    import pandas as pd
-    import pyarrow as pa
 
 RunName = str | Run | None  # None is the catalog's only run
 KEPT_TASKS = 16
 _tasks: dict[tuple[Path, str, datetime], Task] = {}  # a run's task never changes
 
 
-class Catalog:
+class Catalog(Database):
     """A catalog file. It is open only during a call, so an ingest can write to it in between."""
-
-    def __init__(self, path: str | PathLike[str] = DEFAULT_PATH) -> None:
-        self.path = Path(path).expanduser()
-        self._open = threading.local()
-
-    def __repr__(self) -> str:
-        return f"Catalog({str(self.path)!r})"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Catalog) and self.path == other.path
-
-    def __hash__(self) -> int:
-        return hash(self.path)
-
-    def __fspath__(self) -> str:
-        return str(self.path)
-
-    @contextmanager
-    def session(self, write: bool = False) -> Iterator[Connection]:
-        """Make the calls inside the block share one connection and one transaction."""
-        if connection := getattr(self._open, "connection", None):
-            if write and not self._open.write:
-                raise NeuroncatError(
-                    "this call writes, and the block around it only reads: use `catalog.session(write=True)`"
-                )
-            yield connection
-            return
-        with file.connect(self.path, write) as connection:
-            self._open.connection, self._open.write = connection, write
-            try:
-                yield connection
-            finally:
-                self._open.connection = None
-
-    def sql(self, query: str, /, **parameters: Any) -> Rows:
-        """The rows of one SELECT. `$name` in the query stands for the keyword argument `name`."""
-        with self._selecting(query, parameters) as (connection, query, bound):
-            result = connection.exec_driver_sql(query, bound or None)
-            columns = _distinct(list(result.keys()))
-            return Rows((dict(zip(columns, row, strict=True)) for row in result.fetchall()), columns)
-
-    def frame(self, query: str, /, **parameters: Any) -> "pd.DataFrame":
-        """The same as a pandas DataFrame."""
-        with self._selecting(query, parameters) as (connection, query, bound):
-            return file.driver(connection).execute(query, bound).df()
-
-    def arrays(self, query: str, /, **parameters: Any) -> dict[str, np.ndarray]:
-        """The same as a numpy array for each column."""
-        with self._selecting(query, parameters) as (connection, query, bound):
-            return dict(file.driver(connection).execute(query, bound).fetchnumpy())
-
-    def arrow(self, query: str, /, **parameters: Any) -> "pa.Table":
-        """The same as an Arrow table."""
-        with self._selecting(query, parameters) as (connection, query, bound):
-            return file.driver(connection).execute(query, bound).to_arrow_table()
-
-    @contextmanager
-    def stream(self, query: str, /, **parameters: Any) -> Iterator[Stream]:
-        """The same, to `save` or `write` inside the block without holding it in memory."""
-        with self._selecting(query, parameters) as (connection, query, bound):
-            result = file.driver(connection).execute(query, bound)
-            yield Stream(_distinct([name for name, *_ in result.description]), result)
 
     def runs(self) -> list[Run]:
         columns = ", ".join(f'"{field.name}"' for field in fields(Run))
@@ -167,23 +94,22 @@ class Catalog:
     def matching(self, condition: str, run: RunName = None) -> np.ndarray:
         """Which of `problems(run)` meet a condition: a phrase such as "ends in 3", or SQL on `prompts`."""
         sql = phrases.as_sql(condition, self.task(run := self.run(run)))
-        self.check_condition(sql, "prompts", "ends in 3", "result % 10 = 3")
         query = f"SELECT coalesce(({sql}\n), false) AS holds FROM prompts WHERE run = $run ORDER BY a, b"
-        found = self.arrays(query, run=run.run)["holds"]
+        with self.using_condition(sql, "prompts", condition):
+            found = self.arrays(query, run=run.run)["holds"]
         if len(found) != run.prompts:
             raise NeuroncatError(f"{condition!r} is not a condition on each prompt by itself")
         return found
 
-    def check_condition(self, condition: str, view: str, *examples: str) -> None:
-        """SQL would take a number, such as `layer % 2`, for true."""
-        refusal = f"{condition!r} is not a condition on {view}, such as {' or '.join(map(repr, examples))}"
-        with self.session():
-            try:
-                found = self.sql(f"DESCRIBE SELECT ({condition}\n) FROM {view}")
-            except duckdb.ParserException as error:
-                raise NeuroncatError(f"{refusal}: {first_line(error)}") from error
-        if [row["column_type"] for row in found] != ["BOOLEAN"]:
-            raise NeuroncatError(refusal)
+    @contextmanager
+    def using_condition(self, sql: str, view: str, typed: str) -> Iterator[None]:
+        """Around the query that holds a user's condition. SQL alone would take a number, such as `layer % 2`, for true."""
+        with refusing(refusal := no_condition(typed, view)):
+            if [row["column_type"] for row in self.sql(f"DESCRIBE SELECT ({sql}\n) FROM {view}")] != [
+                "BOOLEAN"
+            ]:
+                raise NeuroncatError(refusal)
+            yield
 
     def heuristics(self, run: RunName = None, texts: Sequence[str] | None = None) -> dict[str, Heuristic]:
         """The run's heuristics, or those named, by their text. They are rebuilt from the stored terms."""
@@ -366,27 +292,3 @@ class Catalog:
                 f"L{layer} N{neuron} is out of range: run {run.run} has layers 0-{run.layers - 1}"
                 f" and {run.unit}s 0-{run.neurons_per_layer - 1}"
             )
-
-    @contextmanager
-    def _selecting(self, query: str, parameters: Row) -> Iterator[tuple[Connection, str, Row]]:
-        if query.lower().rstrip("; \n").split() == ["show", "tables"]:  # our views hide the file's copies
-            query = "SELECT DISTINCT name FROM (SHOW TABLES) ORDER BY name"
-        bound = {name: x.tolist() if isinstance(x, np.generic) else x for name, x in parameters.items()}
-        # Even on a read-only connection, COPY can overwrite the catalog: only a SELECT gets through.
-        if switch := re.search(r"\benable_(logging|profiling)\b", query, re.IGNORECASE):
-            raise NeuroncatError(f"the catalog only reads, and {switch[0]} changes a setting")
-        with self.session() as connection:
-            kinds = [statement.type for statement in file.driver(connection).extract_statements(query)]
-            if kinds != [duckdb.StatementType.SELECT]:
-                given = " and ".join(kind.name for kind in kinds) or "nothing"
-                raise NeuroncatError(f"the catalog answers one SELECT at a time, and this is {given}")
-            yield connection, query, bound
-
-
-def _distinct(names: list[str]) -> list[str]:
-    """Column names with repeats numbered, so that no column is lost in a dict."""
-    seen: list[str] = []
-    for name in names:
-        candidates = (name, *(f"{name}_{number}" for number in range(1, len(names) + 1)))
-        seen.append(next(new for new in candidates if new not in seen and (new == name or new not in names)))
-    return seen

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -85,6 +86,11 @@ class Run:
     @property
     def shape(self) -> tuple[int, int]:
         return self.layers, self.neurons_per_layer
+
+
+def for_unit(words: str, unit: str) -> str:
+    """Our own words about neurons, never a user's, for a run whose units may be features."""
+    return re.sub(r"\b[Nn]euron(?=s?\b)", lambda found: unit.title() if found[0][0] == "N" else unit, words)
 
 
 def now() -> datetime:

@@ -17,7 +17,7 @@ def weights_on_answers(catalog: Catalog, run: Run, layer: np.ndarray, neuron: np
     )["weights"]
     if len(found) < len(layer):
         raise NeuroncatError(
-            f"run {run.run} has no output weights: its neurons have no direct path to the logits"
+            f"run {run.run} has no output weights: its {run.unit}s have no direct path to the logits"
         )
     return np.stack(list(found))
 

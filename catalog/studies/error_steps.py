@@ -33,9 +33,9 @@ def places(rows: Sequence[Row]) -> list[int]:
     return sorted({row["place"] for row in rows})
 
 
-def as_text(rows: Sequence[Row], unit: str) -> str:
+def as_text(rows: Sequence[Row], names: Sequence[str], unit: str) -> str:
     return "\n".join(
-        f"Place {place}: {step.question}\n{fill(step.reading, 110)}\n\n{step.table.to_table()}"
+        f"The {names[place]}: {step.question}\n{fill(step.reading, 110)}\n\n{step.table.to_table()}"
         for place in places(rows)
         for step in steps(rows, place, unit)
     )

@@ -1,14 +1,17 @@
 """Stored studies: finding them, and reading their rows whole or as a short table."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.places import place_names, readable
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row, Rows, html_block, one_line, printable
+from neuroncat.catalog.store.runs import for_unit
 from neuroncat.catalog.studies import error_steps
 from neuroncat.catalog.studies.plans import STUDIES, Options, Study
 
@@ -35,6 +38,7 @@ class Result:
     notes: list[str]
     tables: dict[str, Rows]
     unit: str = "neuron"  # or "feature"
+    place_names: Sequence[str] = ()
 
     @classmethod
     def load(cls, catalog: Catalog, experiment: str) -> Self:
@@ -45,10 +49,11 @@ class Result:
             query = "SELECT * EXCLUDE (experiment, run, turn) FROM {} WHERE experiment = $experiment ORDER BY turn"
             tables = {name: catalog.sql(query.format(name), experiment=experiment) for name in TABLES}
             [row] = found
-            unit = catalog.run(row["run"]).unit if row["run"] else cls.unit
+            run = catalog.run(row["run"]) if row["run"] else None
+            unit, names = (run.unit, place_names(catalog, run)) if run else (cls.unit, [])
         about = row["run"], STUDIES[row["study"]], row["model"], row["pairs"]
         notes = row["notes"] + [OLD_MATCHING] * (row["method"] == 1 and row["study"] in MATCHING_STUDIES)
-        return cls(experiment, *about, read_settings(row["settings"]), notes, tables, unit)
+        return cls(experiment, *about, read_settings(row["settings"]), notes, tables, unit, names)
 
     @property
     def title(self) -> str:
@@ -84,15 +89,20 @@ class Result:
         return rows
 
     @property
+    def table(self) -> Rows:
+        """The digest, for people to read."""
+        return readable(compact(self.digest), self.place_names, self.unit)
+
+    @property
     def caption(self) -> str:
         drawn = ", of which the strongest is shown" if self.tables["patching_effects"] else ""
-        return f"{self.study.question} Control: {self.study.control}{drawn}.".replace("neuron", self.unit)
+        return for_unit(f"{self.study.question} Control: {self.study.control}{drawn}.", self.unit)
 
     def __repr__(self) -> str:
         return one_line(f"Study {self.title}, on {self.run or self.model}: {len(self.rows):,} rows")
 
     def _repr_html_(self) -> str:
-        return html_block(repr(self), self.caption, *self.notes, compact(self.digest))
+        return html_block(repr(self), self.caption, *self.notes, self.table)
 
     def describe(self) -> str:
         lines = map(printable, [f"{self.title}, on {self.run or self.model}", self.caption, *self.notes])
@@ -100,8 +110,8 @@ class Result:
 
     def _findings(self) -> str:
         if self.study.name == "errors":
-            return error_steps.as_text(self.tables["study_results"], self.unit)
-        return compact(self.digest).to_table()
+            return error_steps.as_text(self.tables["study_results"], self.place_names, self.unit)
+        return self.table.to_table()
 
 
 def list_studies(catalog: Catalog) -> Rows:

@@ -74,7 +74,6 @@ def _from_sql(key: str, expression: str, columns: Columns, trusted: bool) -> lis
         try:
             answer, _ = console.query(Catalog(path), query, limits)
         except NeuroncatError as error:
-            reason = str(error).partition(" Candidate ")[0]
-            raise NeuroncatError(f"{key} cannot be worked out from {', '.join(columns)}: {reason}") from error
+            raise NeuroncatError(f"{key} cannot be worked out from {', '.join(columns)}: {error}") from error
     found = answer[0].get("found") if answer else None
     return found if isinstance(found, list) else []

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass, fields, replace
 from math import nan
+from textwrap import fill
 from typing import Literal, Self
 
 from neuroncat.catalog.bags import Bag, Neuron
 from neuroncat.catalog.compose import of_neurons
 from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.places import place_names
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row, Rows, one_line, printable
-from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.store.runs import Run, for_unit
 
 NodeKind = Literal["token", "head", "unit"]  # a unit is a neuron, or whatever else the run has labelled
 LOGIT = "logit"  # the node that every path ends in: the traced token's lead
@@ -20,6 +22,10 @@ CHECKS = {
     "kept": "only its nodes are kept",
     "kept_last": "only its nodes are kept at the last token, and earlier tokens are intact",
 }
+NAMING = (
+    "T3 is the token at position 3, H24.2 is head 2 of layer 24, and N24:16 is neuron 16 of layer 24. @3 puts either at"
+    " position 3, and not at the last. Neurons that follow one heuristic share a fold."
+)
 READING = (
     "To remove a node is to set it to its mean. Its effect is the fall in the lead when it alone is removed, and"
     " an edge is the same fall by one direct path. Both are measured, and neither adds up to the lead."
@@ -80,6 +86,7 @@ class Trace:
     a: int
     b: int
     place: int
+    place_name: str  # such as "units digit"
     tokens: list[str]
     token: str
     right_token: str
@@ -106,7 +113,10 @@ class Trace:
                 )
             )
             parts = {"nodes": [Node(**node) for node in nodes], "edges": edges, "checks": checks}
-            given: Row = found[0] | parts | {"run": catalog.run(found[0]["run"])}
+            run = catalog.run(found[0]["run"])
+            given: Row = (
+                found[0] | parts | {"run": run, "place_name": place_names(catalog, run)[found[0]["place"]]}
+            )
         return cls(**{field.name: given[field.name] for field in fields(Trace)})
 
     @property
@@ -120,7 +130,7 @@ class Trace:
     @property
     def headline(self) -> str:
         said = f"the model predicts {self.token!r}, with a lead of {self.lead:.2f} over {self.rival}"
-        return printable(f"{self.prompt}, place {self.place}: {said}")
+        return printable(f"{self.prompt}, {self.place_name}: {said}")
 
     def __repr__(self) -> str:
         return one_line(f"Trace of {self.headline}")
@@ -175,7 +185,9 @@ class Trace:
     def describe(self) -> str:
         edges = Rows(self.edges[:EDGES_SHOWN], self.edges.columns)
         tables = map(_table, (self.check_rows(), self.node_rows(), edges))
-        return "\n".join([f"{self.headline}\n{READING}\n", *tables]) + (
+        return "\n".join(
+            [f"{self.headline}\n{fill(f'{for_unit(NAMING, self.run.unit)} {READING}', 110)}\n", *tables]
+        ) + (
             f"The strongest {len(edges)} of {len(self.edges)} edges.\n"
             if len(edges) < len(self.edges)
             else ""

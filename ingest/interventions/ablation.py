@@ -61,7 +61,9 @@ def ablate(
     ]
     for arm, neurons in plan.arms.items():
         if len(neurons) < plan.sizes[-1]:
-            progress.say(f"The {arm} control has only {len(neurons)} neurons, so larger sizes go without it.")
+            progress.say(
+                f"The {arm} control has only {len(neurons)} {plan.run.unit}s, so larger sizes go without it."
+            )
     correct, logit = knock_out(subject, plan, [plan.arms[arm][:size] for arm, size in trials], progress)
     tables = _tables(plan, trials, correct, logit)
     return designs.results(catalog, save_result(catalog, plan.experiment, tables, plan.run, plan.bag))

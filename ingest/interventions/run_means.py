@@ -49,7 +49,7 @@ def _means(subject: Subject, runner: Runner, place: int) -> tuple[RoleMeans, np.
     catalog, run, network = subject.catalog, subject.run, runner.network
     with catalog.session():
         if not has_means(subject, place):
-            raise NeuroncatError(f"no fitting prompt of run {run.run} has a place {place} to take means on")
+            raise NeuroncatError(f"no training prompt of run {run.run} has a place {place} to take means on")
         problems, held_out = catalog.problems(run, place)
         chosen = np.random.default_rng([run.seed, 7]).permutation(np.flatnonzero(~held_out))[:SAMPLE]
         fitting = with_groups(network.tokenizer, subject.prompts(problems.take(chosen)))

@@ -15,6 +15,7 @@ import numpy as np
 from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.store.literals import listed, quoted
 from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.sql_errors import refusing
 from neuroncat.catalog.tasks.task import Problems
 from neuroncat.ingest.labels.groups import Grouping
 from neuroncat.ingest.prompts.tokens import STOP, Prompts
@@ -97,10 +98,8 @@ class SteeredVariable:
             names = ", ".join(map(quoted, self.task.variables))
             source = f"(SELECT *, MAP([{names}], [{', '.join(own)}]) AS variables FROM {source})"
         query = f"SELECT ({self.text}\n) AS value FROM {source} ORDER BY position"
-        try:
+        with refusing(f"{self.text!r} is not an expression of a, b and result"):
             values = self.catalog.arrays(query)["value"]
-        except NeuroncatError as error:
-            raise NeuroncatError(f"{self.text!r} is not an expression of a, b and result: {error}") from error
         if values.dtype.kind not in "iub" or len(values) != len(rows) or np.ma.is_masked(values):
             raise NeuroncatError(f"{self.text!r} must give a whole number for each prompt; divide with //")
         return values.astype(np.int64)

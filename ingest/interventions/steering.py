@@ -11,6 +11,7 @@ import numpy as np
 from neuroncat.catalog.bags import Bag, Neuron, applied_run, saved_bag
 from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed, option
 from neuroncat.catalog.intervals import wilson
+from neuroncat.catalog.places import place_names
 from neuroncat.catalog.rescue import save_result
 from neuroncat.catalog.store.file import check_can_store
 from neuroncat.catalog.store.reader import Catalog, RunName
@@ -69,9 +70,10 @@ def steer(
     chosen = _codes(np.ravel(to).tolist(), problems.task.words(variable.strip()))
     steered = SteeredVariable(catalog, variable, every, places)
     if unseen := [value for value in chosen if value not in steered.truth[~held_out]]:
-        raise NeuroncatError(f"no fitting prompt has {variable} = {unseen[0]}")
+        raise NeuroncatError(f"no training prompt has {variable} = {unseen[0]}")
     if len(problems) < run.prompts:
-        progress.say(f"Only the {len(problems):,} prompts whose answer has a place {places[-1]} are used.")
+        name = place_names(catalog, run)[places[-1]]
+        progress.say(f"Only the {len(problems):,} prompts whose answer reaches the {name} are used.")
     values, means = _means(subject, neurons, steered, chosen, seed, progress)
 
     order = np.random.default_rng(seed).permutation(len(problems))

@@ -81,7 +81,9 @@ def _measured(subject: Subject, runner: Runner, request: TraceRequest, prompts: 
     assert request.place is not None
     effects = Effects.of(subject, runner, prompts, request.place, everywhere=True).of_token(said)
     if not (chosen := effects.strongest(request.size)):
-        raise NeuroncatError("no head or neuron raises this token's lead, so there is nothing to trace")
+        raise NeuroncatError(
+            f"no head or {subject.run.unit} raises this token's lead, so there is nothing to trace"
+        )
     parts = [*_varying_tokens(effects), *chosen]
     places = range(request.place, min(prompts.places, subject.run.places))
     described = [_node(effects, part, places) for part in parts]

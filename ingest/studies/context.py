@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.places import place_names
 from neuroncat.catalog.store.rows import Row
 from neuroncat.catalog.studies.plans import Head, Options, Plan
 from neuroncat.catalog.tasks.pairs import PairsFile, TextPair
@@ -59,6 +60,9 @@ class Context:
     def subject(self) -> Subject:
         assert self._subject, "only studies that need a run may ask for it"
         return self._subject
+
+    def place_name(self, place: int) -> str:
+        return place_names(self.subject.catalog, self.subject.run)[place]
 
     @cached_property
     def halves(self) -> tuple[Pairs, Pairs]:

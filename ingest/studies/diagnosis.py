@@ -13,7 +13,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from neuroncat.catalog import usage
 from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.bags.random_control import control_pool, same_layers
 from neuroncat.catalog.heuristics.labels import Label
@@ -38,9 +37,7 @@ NEURONS = 10
 
 
 def errors(context: Context) -> Findings:
-    catalog, run = context.subject.catalog, context.subject.run
-    names = usage.open_places(catalog, run)
-    rows = [row for place in range(run.places) for row in Diagnosis(context, place).rows(names.get(place))]
+    rows = [row for place in range(context.subject.run.places) for row in Diagnosis(context, place).rows()]
     if not rows:
         raise UnservedError(
             "no place has enough wrong tokens, and enough right ones, to find what sets them apart"
@@ -55,13 +52,13 @@ class Diagnosis:
 
     def __post_init__(self) -> None:
         self.catalog, self.run = self.context.subject.catalog, self.context.subject.run
+        self.name = self.context.place_name(self.place)
         self.problems, self.held_out = self.catalog.problems(self.run, self.place)
         self.wrong = misfires.wrong_tokens(self.catalog, self.run, self.place)
         self.order = self.context.random.permutation(len(self.problems))
 
-    def rows(self, name: str | None) -> Iterator[Row]:
-        title = f"Place {self.place}" + (f", {name}," if name else "")
-        counted = f"{title} is wrong on {self.wrong.sum():,} of {len(self.wrong):,} prompts"
+    def rows(self) -> Iterator[Row]:
+        counted = f"The {self.name} is wrong on {self.wrong.sum():,} of {len(self.wrong):,} prompts"
         everywhere = np.ones_like(self.wrong)
         if not self._comparable(everywhere):
             self.context.note(f"{counted}: too few wrong or right to compare.")
@@ -81,7 +78,9 @@ class Diagnosis:
             yield from self.accuse(ranked[:count], inside)
             yield from self.repair(ranked, count, inside)
         else:
-            self.context.note(f"At place {self.place}, no labelled top neuron slips more on the errors.")
+            self.context.note(
+                f"At the {self.name}, no top {self.run.unit} strays further from its labels on the errors."
+            )
 
     def rules(self) -> list[Label]:
         """The labels of a neuron that would fire on the errors. Each is active on its side with more of them."""
@@ -152,7 +151,7 @@ class Diagnosis:
                 arms.append({"condition": f"{name}, {action}", "size": len(team), "place": self.place})
                 treatments += [self._setting(prompts, some, silence) for some in (neurons, drawn)]
         right = self.context.treat(
-            prompts, treatments, len(treatments), f"Repairing place {self.place}"
+            prompts, treatments, len(treatments), f"Repairing the {self.name}"
         ).right_at(0)
         by_case = np.split(right, np.cumsum([len(which) for which in cases.values()])[:-1], axis=1)
         for turn, arm in enumerate(arms):

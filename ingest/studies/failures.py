@@ -22,7 +22,9 @@ def failures(context: Context) -> Findings:
     for place in np.unique(labelled.neurons[:, 0]).tolist():
         problems = _matched(context, place)
         if len(problems) < 2 * FEWEST:
-            context.note(f"Place {place} has too few wrong answers, or too few right ones, to compare.")
+            context.note(
+                f"The {context.place_name(place)} has too few wrong answers, or too few right ones, to compare."
+            )
             continue
         at_place = labelled.neurons[:, 0] == place
         matching = labelled.matching(problems)[:, at_place]

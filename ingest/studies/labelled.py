@@ -29,7 +29,7 @@ class Labelled:
             first=first_layer(context),
         )
         if not len(found["effect"]):
-            raise UnservedError(f"run {run.run} has no labelled top neurons in these layers")
+            raise UnservedError(f"run {run.run} has no labelled top {run.unit}s in these layers")
         neurons = np.stack([found[name] for name in ("place", "layer", "neuron")], axis=1)
         return cls(neurons, found["effect"], [fit.real for fit in catalog.fits(run, neurons.tolist())])
 

@@ -30,11 +30,13 @@ def edges(context: Context) -> Findings:
             _effects(context, place, True, sample),
         )
         if not (fitting and held_out):
-            context.note(f"Place {place} is left out: too few of its prompts differ in their token.")
+            context.note(
+                f"The {context.place_name(place)} is left out: too few of its prompts differ in their token."
+            )
             continue
         parts = _leading(context, place)
         with context.progress.step(
-            f"Edges at place {place}", (1 + len(parts)) * len(held_out.prompts)
+            f"Edges, {context.place_name(place)}", (1 + len(parts)) * len(held_out.prompts)
         ) as advance:
             among = DirectEdges.among(held_out, parts, parts, advance)
         found["mean_edges"] += (row | {"place": place} for row in _rows(among))

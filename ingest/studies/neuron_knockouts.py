@@ -72,7 +72,9 @@ def by_prompt(context: Context) -> Findings:
         turn[:, members] = np.where(matching[:, members], hits, misses)
         available[:, members] = np.minimum(hits[:, -1:], misses[:, -1:])
     if not available.any():
-        raise UnservedError("no layer has both matching and other labelled neurons, so there is no control")
+        raise UnservedError(
+            f"no layer has both matching and other labelled {context.subject.run.unit}s, so there is no control"
+        )
     sizes = [size for at, size in enumerate(SIZES) if not at or SIZES[at - 1] < available.max()]
     context.note("A size is the most that a layer loses at each place; the control always loses as many.")
 

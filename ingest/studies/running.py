@@ -162,7 +162,17 @@ class StudySeries:
             if not lenient:
                 raise
             notes, empty = [f"Not done: {error}."], {name: Rows() for name in TABLES}
-            return Result(experiment, run_name, plan.study, model, pairs, plan.settings, notes, empty)
+            return Result(
+                experiment,
+                run_name,
+                plan.study,
+                model,
+                pairs,
+                plan.settings,
+                notes,
+                empty,
+                run.unit if run else Result.unit,
+            )
         tables["studies"] = [
             about | {"model": model, "pairs": pairs, "notes": context.notes, "created": now()}
         ]

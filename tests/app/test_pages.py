@@ -155,7 +155,7 @@ def test_the_prompt_page_traces_a_token_and_makes_a_bag_of_the_graph(catalog):
     page.text_input(key="trace-bag-name").set_value("graph")
     labelled(page.button, "Save bag").click().run()
     assert list(load_bag(catalog, "graph").neurons) == [node.neuron for node in trace.nodes if node.neuron]
-    assert "Stored traces: 9 + 14, place 1" in words(visit(catalog, "Prompt", prompt="9 + 14", place="0"))
+    assert "Stored traces: 9 + 14, tens digit" in words(visit(catalog, "Prompt", prompt="9 + 14", place="0"))
 
 
 def test_the_neuron_and_heads_pages_show_the_latest_studys_edges(catalog):

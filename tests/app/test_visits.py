@@ -95,13 +95,13 @@ def test_a_prompt_opens_where_it_goes_wrong_and_any_token_can_be_chosen(catalog)
             "UPDATE predictions SET predicted_id = (SELECT answer_id FROM predictions WHERE a + b = 0) WHERE place = 1"
         )
     page = visit(catalog, "Prompt", prompt="9 + 9", place="0")
-    assert "Place 0: the model" in words(page)
+    assert "The units digit: the model" in words(page)
     labelled(page.text_input, "Problem").set_value("9 + 8 = 17").run()
-    assert "Place 1: the model" in words(page) and address(page)["place"] == "1"
-    assert "Place 0: the model" in words(page.sidebar.segmented_control[0].set_value(0).run())
-    assert "Place 1: the model" in words(visit(catalog, "Prompt", prompt="9 + 9", token="wrong"))
+    assert "The tens digit: the model" in words(page) and address(page)["place"] == "1"
+    assert "The units digit: the model" in words(page.sidebar.segmented_control[0].set_value(0).run())
+    assert "The tens digit: the model" in words(visit(catalog, "Prompt", prompt="9 + 9", token="wrong"))
     page = finish_job(visit(catalog, "Prompt", prompt="987 + 6548", place="1", token="3"), "Run the model")
-    assert errors(page) == [] and "Place 3: the model" in words(page)
+    assert errors(page) == [] and "The thousands digit: the model" in words(page)
 
 
 def test_ticked_neurons_are_saved_under_the_label_shown(catalog):

@@ -96,7 +96,7 @@ def test_a_bag_is_saved_whole_and_replaced_only_when_asked(catalog):
         (["--where", "true); DELETE FROM runs; SELECT (1"], "one SELECT at a time"),
         (["--where", "layer % 2"], "not a condition on neuron_labels"),
         (["--for", "result % 10"], "not a condition"),
-        (["--for", "result > 1000"], "no fitting prompt"),
+        (["--for", "result > 1000"], "no training prompt"),
         (["--for", "true"], "every prompt"),
         (["--for", "a = 1", "--place", "5"], "places 0-1"),
         (["--prompt", "36 + 59"], "outside run tiny"),

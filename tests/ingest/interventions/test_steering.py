@@ -53,7 +53,7 @@ def test_steering_matches_plain_hooks(adder, trained, with_grids, mode, scale):
         == np.mean([row["followed"] for row in rows if row["chosen"] == 3])
         > summary[0]["before"]
     )
-    with pytest.raises(NeuroncatError, match="no fitting prompt has result % 10 = 11"):
+    with pytest.raises(NeuroncatError, match="no training prompt has result % 10 = 11"):
         steer(trained, bag, 11)
     with pytest.raises(NeuroncatError, match=r"places \(1\) can change"):
         steer(trained, save_bag(trained, "tens", compose.of_neurons(trained, [(1, 1, 1)])), np.int64(3))

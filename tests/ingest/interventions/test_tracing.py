@@ -179,7 +179,7 @@ def test_explain_gives_total_effects_beside_direct_ones(subject, slow, reading):
 def test_the_study_stores_mean_edges_of_held_out_prompts(subject, slow):
     catalog = subject.catalog
     [result] = study(catalog, "edges", sample=3, top=8, subject=subject, progress=QUIET)
-    assert "Place 1 is left out" in result.notes[0]  # every two-digit sum begins with 1
+    assert "The tens digit is left out" in result.notes[0]  # every two-digit sum begins with 1
     problems = catalog.sql("FROM prompts ORDER BY a, b")
     shuffled = (problems[at] for at in np.random.default_rng(0).permutation(100))
     patched = [slow(row["a"], row["b"], 0) for row in shuffled if row["held_out"] and row["correct"]][:3]

@@ -69,7 +69,7 @@ def test_the_rule_is_the_planted_one_and_its_figures_are_held_out(wired, result)
     assert (share["condition"], share["prompts"], share["value"]) == ("result % 10 = 9", sum(nines), 1)
     assert (rate["prompts"], rate["value"], rate["control"]) == (len(nines), pytest.approx(np.mean(nines)), 0)
     assert f"{sum(nines)} of {sum(nines)}" in result.describe()
-    assert "the units digit, is wrong on 0 of 1,600 prompts: too few" in result.notes[0]
+    assert "The units digit is wrong on 0 of 1,600 prompts: too few" in result.notes[0]
 
 
 def test_the_neuron_that_writes_is_blamed_and_not_the_louder_bystander(result):
