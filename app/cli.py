@@ -78,6 +78,7 @@ def _showing_the_log() -> Iterator[None]:
 def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # it hides those of transformers too
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         with naming_options(lambda keyword: f"--{keyword.replace('_', '-')}"), _showing_the_log():

@@ -17,11 +17,11 @@ from pathlib import Path
 
 import duckdb
 from sqlalchemy import Connection
-from sqlalchemy.exc import DBAPIError
 
 from neuroncat.catalog.errors import CatalogBusyError, NeuroncatError, first_line
 from neuroncat.catalog.store import migration, paths, schema
 from neuroncat.catalog.store.sandbox import Sandbox, borrowed
+from neuroncat.catalog.store.sql_errors import translated
 
 PATIENCE_SECONDS = 20.0
 
@@ -36,7 +36,7 @@ def connect(path: Path, write: bool = False) -> Iterator[Connection]:
         raise NeuroncatError(f"there is no catalog at {path}: make one with `neuroncat ingest`")
     if write:
         _check_path(path)
-    with _TURN, borrowed(path, write) as sandbox, _translated(path):
+    with _TURN, borrowed(path, write) as sandbox, translated(path):
         if write:  # opening for writing can change a file, so first see that it is ours
             _attach(sandbox, path, False)
             _format(sandbox.raw, path)
@@ -144,22 +144,3 @@ def _format(raw: duckdb.DuckDBPyConnection, path: Path) -> int:
             f"{path} has catalog format {version}, and this neuroncat reads up to {schema.VERSION}: upgrade it"
         )
     return version
-
-
-@contextmanager
-def _translated(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (DBAPIError, duckdb.Error) as error:
-        raise _plain_error(getattr(error, "orig", error), path) from error
-    except RuntimeError as error:
-        if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):  # DuckDB's form of Ctrl-C
-            raise KeyboardInterrupt from None
-        raise
-
-
-def _plain_error(error: BaseException, path: Path) -> NeuroncatError:
-    if isinstance(error, duckdb.IOException | duckdb.FatalException | duckdb.TransactionException):
-        return NeuroncatError(f"cannot use {path}: {first_line(error)}")
-    # DuckDB follows its message with a suggestion, then a blank line and an excerpt of the query.
-    return NeuroncatError(" ".join(str(error).split("\n\n")[0].split()))

@@ -49,7 +49,9 @@ def no_condition(text: str, view: str) -> str:
 def _reason(error: BaseException) -> str:
     # DuckDB follows its message with suggestions, then a blank line and an excerpt of the query.
     said = " ".join(str(error).split("\n\n")[0].split())
-    reason, _, candidates = re.sub(r"^[\w ]+ Error: ", "", said).partition(" Candidate ")
+    reason, _, candidates = re.sub(r"^(Binder|Parser|Catalog|Conversion) Error: ", "", said).partition(
+        " Candidate "
+    )
     if unknown := re.match(r'Referenced column "(.*?)" ', reason):
         near = get_close_matches(unknown[1], re.findall(r'"(.*?)"', candidates), 1)
         return f"there is no column {unknown[1]!r}" + (f"; did you mean {near[0]!r}?" if near else "")
