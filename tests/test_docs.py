@@ -26,20 +26,28 @@ from neuroncat.ingest.progress import QUIET
 from neuroncat.ingest.studies import context, estimates, head_knockouts, running
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 RUN = "SmolLM2-360M-add"
 RELEASED = "tests/fixtures/examples-0.2.0.md"
 SMALL = {"operands": "0-11", "template": "bare", "top": 4, "progress": QUIET}
 # What the examples name, and what stands in for it. The tiny model has 2 layers of 48 neurons and 4 heads.
 STAND_INS = {
     "31, 855": "1, 5",
+    "31:855": "1:5",
+    "31:12": "1:12",
     "30, 7": "0, 7",
+    "30:7": "0:7",
     "24.2,24.9": "1.2,1.3",
     "top=5": "top=2",
-    '["base", "tuned"]': f'["{RUN}", "{RUN}"]',
     '"0-49"': '"0-11"',
     '0: "60GB", ': "",
     "/data/checkpoints": "checkpoints",
     "../neuroncat.duckdb": "neuroncat.duckdb",
+}
+# Options that are added to a command to make it cheap. The last of a repeated option counts.
+CHEAP = {
+    "ingest": ["--operands", "0-11", "--template", "bare", "--top", 4],
+    **{name: ["--sample", 8] for name in ("study", "replay", "ablate", "steer")},
 }
 
 
@@ -59,6 +67,11 @@ def lines(page):
     """The words of each line of a page's shell examples."""
     words = (shlex.split(line, comments=True) for line in "".join(blocks(page, "bash")).splitlines())
     return list(filter(None, words))
+
+
+def unmentioned(names, *pages):
+    text = "".join((ROOT / f"docs/{page}.md").read_text(encoding="utf-8") for page in pages)
+    return [name for name in names if f"`{name}" not in text]
 
 
 def run_python(examples, **names):
@@ -95,31 +108,47 @@ def succeed(command):
     return run
 
 
+@pytest.fixture
+def follow(succeed):
+    """Runs the commands of some pages of docs/ in order."""
+
+    def run(*pages):
+        for page in pages:
+            for _, name, *arguments in lines(f"docs/{page}.md"):
+                succeed(name, *arguments, *CHEAP.get(name, []))
+
+    return run
+
+
 def test_the_tutorial_and_then_the_sql_recipes(demo, succeed):
     for program, *arguments in lines("docs/tutorial.md"):
         if program == "python":
             assert "(expected" in subprocess.check_output([sys.executable, *arguments], text=True)
-        else:
+        elif program == "neuroncat":
             succeed(*arguments)
-    for query in blocks("docs/sql.md", "sql"):
+    for query in [*blocks("docs/sql.md", "sql"), *blocks("docs/findings.md", "sql")]:
         assert demo.sql(query), query
 
 
-def test_the_readme(demo, succeed):
-    for program, *arguments in lines("README.md"):
-        if program == "neuroncat" and arguments != ["app"]:  # the app serves until it is stopped
-            succeed(*arguments)
-    assert demo.sql("FROM ablations")
+def test_the_pages_on_reading_a_run(demo, follow):
+    follow("commands", "schema", "families", "explain")
 
 
-def test_the_studies_commands(demo, succeed):
+def test_the_pages_on_bags(demo, follow):
+    follow("bags", "conditions", "interventions", "export")
+    assert demo.sql("FROM ablations") and demo.sql("FROM steering_results")
+    chosen = "SELECT a, b FROM bag_prompts WHERE bag = $bag ORDER BY ALL"
+    assert demo.sql(chosen, bag="in-words") == demo.sql(chosen, bag="in-sql") != []
+
+
+def test_the_pages_on_studies(demo, follow):
     pairs = (f"{a}+12=,{a}+23=,{a + 12},{a + 23}\n" for a in range(10, 30))
-    Path("ioi.csv").write_text("prompt,counterfactual,answer,counterfactual_answer\n" + "".join(pairs))
-    for _, name, *arguments in lines("docs/studies.md"):
-        if name == "compare":  # only now, since the studies name no run
-            ingest("gpt2", demo, ops="sub", name="SmolLM2-360M-sub", **SMALL)
-        assert succeed(name, *arguments, *(["--sample", 8] if name == "study" else []))
+    Path("pairs.csv").write_text("prompt,counterfactual,answer,counterfactual_answer\n" + "".join(pairs))
+    follow("studies", "errors", "pairs")
     assert Path("neuroncat-report.html").exists()
+    assert run_python(blocks("docs/studies.md", "py"))["result"].rows
+    follow("comparing")  # last, since it adds a run and the other pages name none
+    assert run_python(blocks("docs/comparing.md", "py"))["comparison"].notes
 
 
 def test_the_traces_page(demo, succeed):
@@ -129,13 +158,8 @@ def test_the_traces_page(demo, succeed):
     assert all(demo.sql(query) for query in blocks("docs/traces.md", "sql"))
 
 
-def test_the_usage_and_sharing_pages(demo, succeed):
-    demo_model = demo.run().model, "--operands", "0-11", "--top", 4, "--name", "SmolLM2-360M-untrained-add"
-    for _, name, *arguments in lines("docs/usage.md"):
-        succeed(name, *arguments, *{"ingest": demo_model, "replay": ("--sample", 8)}.get(name, ()))
-    succeed("delete", "SmolLM2-360M-untrained-add")
-    for _, name, *arguments in lines("docs/sharing.md"):
-        succeed(name, *arguments)
+def test_the_usage_and_sharing_pages(demo, follow):
+    follow("usage", "sharing")
     found = run_python(blocks("docs/sharing.md", "python"))
     assert found["first_page"].is_file() and Path("activations.parquet").is_file()
 
@@ -145,33 +169,35 @@ def test_the_tasks_page(demo, monkeypatch):
     assert make_task("days.toml").problems().answers()[0] == "Tuesday"
     monkeypatch.setattr("neuroncat.ingest.ingest", partial(ingest, top=4, progress=QUIET))
     run_python([block.replace("1-40", "1-9") for block in blocks("docs/tasks.md", "python")])
-    assert demo.runs()[-1].operator == "gcd"
+    assert Catalog("tasks.duckdb").run().operator == "gcd"
 
 
-def test_the_models_commands(demo, succeed):
-    succeed("bag", "create", "units", "--for", "result % 10 = 3", "--limit", 5)
-    small = ["--operands", "0-11", "--template", "bare", "--top", 4, "--db", "other.duckdb"]
-    for _, name, *arguments in lines("docs/models.md"):
-        succeed(name, *arguments, *(small if name == "ingest" else []))
+def test_the_models_page(demo, follow):
+    follow("models")
+    assert demo.sql("FROM replay_results") and not Catalog("checkpoint.duckdb").run().start_token
 
 
-@pytest.mark.parametrize("page", ["commands", "gpu", "tasks"])
-def test_the_commands_that_are_too_large_to_run_parse(page):
-    commands = get_command(cli).commands
-    found = [words[1:] for words in lines(f"docs/{page}.md") if words[0] == "neuroncat"]
+def test_every_command_in_the_manual_parses():
+    """That covers those that are too large to run."""
+    pages = [page for page in PAGES if "```bash" in page.read_text(encoding="utf-8")]
+    found = [words[1:] for page in pages for words in lines(page) if words[0] == "neuroncat"]
     assert found
-    for name, *arguments in found:
-        commands[name].make_context(name, arguments)
+    for words in found:
+        command = get_command(cli)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context(command.name, words)
 
 
 def test_the_python_page(demo):
     assert "def ablated_logits" in run_python(blocks("docs/python.md", "python"))["script"]
 
 
-def test_the_python_of_the_app_and_studies_pages(demo):
-    found = run_python([*blocks("docs/app.md", "python"), *blocks("docs/studies.md", "py")])
-    assert len(found["table"]) == 40 * 40
-    assert found["result"].rows
+def test_the_python_of_the_other_pages(demo):
+    assert len(run_python(blocks("docs/app.md", "python"))["table"]) == 40 * 40
+    assert run_python(blocks("docs/functions.md", "python"))["bag"].neurons
+    labels = run_python(blocks("docs/custom-labels.md", "python"))["found"].labels
+    assert "result % 5 = 2" in [row["heuristic"] for row in labels]
 
 
 def test_the_python_of_the_last_release(demo):
@@ -188,14 +214,14 @@ def test_the_ingest_examples(demo, monkeypatch):
         assert [run.operator for run in demo.runs()] == ["sub", "add", "add"]
 
 
-def test_the_extensions_of_the_architecture_page(demo, monkeypatch):
+def test_the_page_on_extending(demo, monkeypatch):
     monkeypatch.setattr(families, "FAMILIES", [])
     modules = families, activations, edits, context, estimates, head_knockouts
     names = {name: value for module in modules for name, value in vars(module).items() if name[0] != "_"}
     subject, problems = Subject(demo, demo.run()), demo.problems()[0]
     with subject.running() as runner:
         prompts = subject.prompts(problems.take(np.arange(10)))
-        found = run_python(blocks("docs/architecture.md", "py"), **names, runner=runner, prompts=prompts)
+        found = run_python(blocks("docs/extending.md", "py"), **names, runner=runner, prompts=prompts)
     assert (found["intact"] != found["doubled"]).any()
     assert all(families.FAMILIES[0].rules(problems))
     monkeypatch.setitem(running.METHODS, "head-knockout", found["silence"])
@@ -220,24 +246,27 @@ def test_the_example_notebook(demo, tmp_path_factory, monkeypatch):
 
 
 def test_every_command_and_ingest_option_is_documented():
-    page, commands = (ROOT / "docs/commands.md").read_text(encoding="utf-8"), get_command(cli).commands
+    commands = get_command(cli).commands
     names = [*commands, *(f"bag {name}" for name in commands["bag"].commands)]
     options = [option.opts[0] for option in commands["ingest"].params if option.opts[0].startswith("--")]
-    assert [name for name in names + options if f"`{name}" not in page] == []
+    assert unmentioned(names, "commands") + unmentioned(options, "commands", "ingest") == []
 
 
 def test_every_public_table_is_documented(shared_catalog):
-    pages = "".join(
-        (ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("schema.md", "studies.md")
-    )
     names = [row["name"] for row in shared_catalog.sql("SHOW TABLES")]
-    assert [
-        name for name in names if f"`{name}`" not in pages and not name.startswith(("stored_", "grids"))
-    ] == []
+    assert (
+        unmentioned([f"{name}`" for name in names if not name.startswith(("stored_", "grids"))], "schema")
+        == []
+    )
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in PAGES:
         for target, anchor in re.findall(
             r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")
         ):
