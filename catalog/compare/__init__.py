@@ -205,8 +205,7 @@ def _components(catalog: Catalog, runs: list[Run], place: int, top: int | None) 
 
 def _labels(catalog: Catalog, runs: list[Run], place: int, top: int | None, related: bool) -> Iterator[Row]:
     sample = PromptSample.of(catalog, runs, place)
-    first, second = (
-        [PrimaryLabels.of(catalog, run, place, sample, top, half) for half in (False, True)] for run in runs
-    )
+    halves = {run: PrimaryLabels.halves(catalog, run, place, sample, top) for run in set(runs)}
+    first, second = (halves[run] for run in runs)
     if all(labels.texts for labels in first + second):
         yield from label_overlaps(first, second, sample, related)

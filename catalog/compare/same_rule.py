@@ -5,22 +5,34 @@ Both rules are tried on the prompts of both runs. So `a >= 50` matches `a BETWEE
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Self
 
 import numpy as np
 
+from neuroncat.catalog.compare.rule_masks import RuleMasks
 from neuroncat.catalog.errors import NeuroncatError
-from neuroncat.catalog.heuristics import Heuristic
+from neuroncat.catalog.heuristics import Heuristic, Term
 from neuroncat.catalog.heuristics.families import FAMILIES
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.tasks.task import Problems, Task
 
-SAME_RULE = 0.9  # correlation over the prompts; its negative is the same rule in the other polarity
 PROMPTS = 4_000
 DRAWN_RULES = 4_000
+_HALVES = """
+    WITH primaries AS (
+        FROM stored_labels WHERE run = $run AND place = $place AND turn = 1 AND NOT is_echo AND is_top
+        AND rank <= coalesce($top, rank)
+    )
+    SELECT false AS swapped, layer * $width + neuron AS neuron, heuristic, polarity, effect, explained FROM primaries
+    UNION ALL
+    SELECT true, layer * $width + neuron, heuristic, polarity, held_out_effect, labels.explained
+    FROM swapped_labels AS labels JOIN stored_neurons USING (run, place, layer, neuron)
+    SEMI JOIN primaries USING (layer, neuron) WHERE run = $run AND place = $place AND is_top
+    ORDER BY swapped, neuron
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +40,7 @@ class PromptSample:
     """The prompts on which rules are compared."""
 
     problems: list[Problems]
+    _masks: dict[Term, np.ndarray] = field(default_factory=dict, init=False, repr=False)  # rules share terms
 
     @classmethod
     def of(cls, catalog: Catalog, runs: Sequence[Run], place: int) -> Self:
@@ -46,14 +59,17 @@ class PromptSample:
             ]
         )
 
-    def vectors(self, rules: Sequence[Heuristic]) -> np.ndarray:
-        """[rules, prompts], whose products are correlations. A rule that splits none of the prompts is zero."""
-        parts = [
-            np.array([_mask(rule, some) for rule in rules]).reshape(-1, len(some)) for some in self.problems
-        ]
-        # Centred run by run, or all rules that merely tell the two operators apart would look alike.
-        found = np.hstack([part - part.mean(1, keepdims=True, dtype=np.float32) for part in parts])
-        return found / np.linalg.norm(found, axis=1, keepdims=True).clip(min=1e-9)
+    def masks(self, rules: Sequence[Heuristic]) -> RuleMasks:
+        masks = np.ones((len(rules), sum(map(len, self.problems))), dtype=bool)
+        for mask, rule in zip(masks, rules, strict=True):
+            for term in rule.terms:
+                mask &= self._mask(term)
+        return RuleMasks.of(masks, [len(some) for some in self.problems])
+
+    def _mask(self, term: Term) -> np.ndarray:
+        if (mask := self._masks.get(term)) is None:
+            mask = self._masks[term] = np.concatenate([_holds(term, some) for some in self.problems])
+        return mask
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,51 +87,34 @@ class PrimaryLabels:
     effect: np.ndarray
     explained: np.ndarray
     texts: list[str]  # the most effect first
-    vectors: np.ndarray  # [texts, prompts]
+    masks: RuleMasks  # [texts]
 
     @classmethod
-    def of(
-        cls,
-        catalog: Catalog,
-        run: Run,
-        place: int,
-        sample: PromptSample,
-        top: int | None,
-        swapped: bool = False,
-    ) -> Self:
-        table, effect = (
-            ("swapped_labels", "held_out_effect")
-            if swapped
-            else ("(FROM stored_labels WHERE turn = 1)", "effect")
-        )
-        found = catalog.arrays(
-            f"SELECT layer * $width + neuron AS neuron, heuristic, polarity, ranked.{effect} AS effect, labels.explained"
-            f" FROM {table} AS labels JOIN stored_neurons AS ranked USING (run, place, layer, neuron)"
-            " WHERE run = $run AND place = $place AND ranked.is_top AND ranked.rank <= coalesce($top, ranked.rank)"
-            " AND (layer, neuron) IN (SELECT layer, neuron FROM stored_labels WHERE run = $run AND place = $place"
-            " AND turn = 1 AND NOT is_echo) ORDER BY 1",
-            run=run.run,
-            place=place,
-            width=run.neurons_per_layer,
-            top=top,
-        )
-        texts, rule = np.unique(found["heuristic"].astype(str), return_inverse=True)
-        rules = catalog.heuristics(run, texts.tolist())
-        vectors = sample.vectors([rules[text] for text in texts])
-        order = np.argsort(-np.bincount(rule, found["effect"], len(texts)), kind="stable")
-        order = order[vectors[order].any(1)]  # the others say nothing about the prompts that the runs share
-        index = np.full(len(texts), -1)
-        index[order] = np.arange(len(order))
-        kept = index[rule] >= 0
-        columns = {name: found[name][kept] for name in ("neuron", "polarity", "effect", "explained")}
-        return cls(
-            run,
-            catalog.task(run),
-            rule=index[rule[kept]],
-            texts=texts[order].tolist(),
-            vectors=vectors[order],
-            **columns,
-        )
+    def halves(
+        cls, catalog: Catalog, run: Run, place: int, sample: PromptSample, top: int | None
+    ) -> list["PrimaryLabels"]:
+        """As the fitting half chose them, and as the held-out half would have."""
+        found = catalog.arrays(_HALVES, run=run.run, place=place, width=run.neurons_per_layer, top=top)
+        rules = catalog.heuristics(run, list(set(found["heuristic"])))
+        texts, masks = sorted(rules), sample.masks([rules[text] for text in sorted(rules)])
+        index = {text: at for at, text in enumerate(texts)}
+        rule = np.array([index[text] for text in found["heuristic"]], dtype=int)
+
+        def half(swapped: bool) -> "PrimaryLabels":
+            # A rule that splits none of the prompts that the runs share says nothing.
+            kept = (found["swapped"] == swapped) & masks.splits[rule]
+            used, among_used = np.unique(rule[kept], return_inverse=True)
+            order = np.argsort(-np.bincount(among_used, found["effect"][kept]), kind="stable")
+            return cls(
+                run,
+                catalog.task(run),
+                rule=np.argsort(order)[among_used],
+                texts=[texts[at] for at in used[order]],
+                masks=masks[used[order]],
+                **{name: found[name][kept] for name in ("neuron", "polarity", "effect", "explained")},
+            )
+
+        return [half(False), half(True)]
 
     @property
     def weights(self) -> np.ndarray:
@@ -126,22 +125,17 @@ class PrimaryLabels:
         """The rules with the most effect, passing over any that is the same as one before it."""
         chosen: list[int] = []
         for index in range(len(self.texts)) if among is None else np.flatnonzero(among).tolist():
-            if len(chosen) < count and not alike(self.vectors[index], self.vectors[chosen]).any():
+            if len(chosen) < count and not self.masks[[index]].matches(self.masks[chosen]).any():
                 chosen.append(index)
         return chosen
 
 
-def _mask(rule: Heuristic, problems: Problems) -> np.ndarray:
-    """A rule on another task's own variable holds nowhere."""
+def _holds(term: Term, problems: Problems) -> np.ndarray:
+    """A term on another task's own variable holds nowhere."""
     try:
-        return rule.mask(problems)
+        return term.holds(problems[term.variable])
     except NeuroncatError:
         return np.zeros(len(problems), dtype=bool)
-
-
-def alike(vectors: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """[vectors, others]: the same rule, in either polarity."""
-    return np.abs(vectors @ others.T) >= SAME_RULE
 
 
 @lru_cache(maxsize=8)

@@ -6,7 +6,8 @@ from functools import cache
 import numpy as np
 
 from neuroncat.catalog.compare.overlap import Agreement, overlap_row
-from neuroncat.catalog.compare.same_rule import SAME_RULE, PrimaryLabels, PromptSample, alike, random_rules
+from neuroncat.catalog.compare.rule_masks import RuleMasks
+from neuroncat.catalog.compare.same_rule import PrimaryLabels, PromptSample, random_rules
 from neuroncat.catalog.store.rows import Row
 
 TOP_HEURISTICS = 50
@@ -30,22 +31,24 @@ class LabelMatcher:
     """The measures, and the work that they share. Each takes a half of the first run, and any other half."""
 
     def __init__(self, first: Halves, second: Halves, sample: PromptSample) -> None:
-        random = sample.vectors(random_rules(second[0].task))
-        random = random[random.any(1)]
+        random = sample.masks(random_rules(second[0].task))
+        random = random[random.splits]
         # [the half's rules, random rules that the second run could have had]
-        self._random_matches = {half: alike(half.vectors, random) for half in first}
+        self._random_matches = {half: half.masks.matches(random) for half in first}
         self._top = {half: half.leading(TOP_HEURISTICS) for half in (*first, *second)}
-        self._matches = cache(_signed_matches)
+        self._matches = cache(RuleMasks.matches)
 
     def top_heuristics(self, half: PrimaryLabels, other: PrimaryLabels) -> Agreement:
         """The share of the half's top rules that are among the other's top rules."""
         top = self._top[half]
-        matches = self._matches(half, other)[top][:, self._top[other]]
+        matches = self._matches(half.masks, other.masks)[top][:, self._top[other]]
         return _matched_share(matches, self._random_matches[half][top], np.ones(len(top)))
 
     def shared_effect(self, half: PrimaryLabels, other: PrimaryLabels) -> Agreement:
         """The share of the half's effect whose rule the other has on any top neuron."""
-        return _matched_share(self._matches(half, other), self._random_matches[half], half.weights)
+        return _matched_share(
+            self._matches(half.masks, other.masks), self._random_matches[half], half.weights
+        )
 
     def kept_effect(self, half: PrimaryLabels, other: PrimaryLabels) -> Agreement:
         """The share of the half's effect whose rule the other has on the same neuron, in the same polarity.
@@ -53,25 +56,19 @@ class LabelMatcher:
         A neuron that is not among the other's top ones has not kept its label. Chance shuffles the other's
         labels among its top neurons.
         """
-        matches = self._matches(half, other)
-        same = np.block([[matches, -matches], [-matches, matches]]) > 0  # [signed rules, the other's]
+        matches = self._matches(half.masks, other.masks)
         _, here, there = np.intersect1d(half.neuron, other.neuron, return_indices=True)
-        rules, other_rules = _signed_rules(half)[here], _signed_rules(other)
+        rules, polarity = half.rule[here], half.polarity[here]
         kept, chance = np.zeros((2, len(half.neuron)))
-        kept[here] = same[rules, other_rules[there]]
-        chance[here] = (same @ np.bincount(other_rules, minlength=same.shape[1]))[rules] / len(other_rules)
+        kept[here] = matches[rules, other.rule[there]] * polarity * other.polarity[there] > 0
+        # Of the other's neurons that have a rule, how many have it in either polarity, and how many more positively.
+        rule, same = np.divmod(np.flatnonzero(matches != 0), len(other.texts))
+        either = np.bincount(rule, np.bincount(other.rule)[same], len(half.texts))
+        surplus = np.bincount(
+            rule, matches[rule, same] * np.bincount(other.rule, other.polarity)[same], len(half.texts)
+        )
+        chance[here] = (either[rules] + polarity * surplus[rules]) / 2 / len(other.rule)
         return _weighted(kept, chance, half.effect)
-
-
-def _signed_matches(half: PrimaryLabels, other: PrimaryLabels) -> np.ndarray:
-    """[rules, the other's rules]: +1 for the same rule, -1 for the same in the other polarity, else 0."""
-    correlation = half.vectors @ other.vectors.T
-    return (correlation >= SAME_RULE).astype(np.int8) - (correlation <= -SAME_RULE)
-
-
-def _signed_rules(half: PrimaryLabels) -> np.ndarray:
-    """[neurons]: indices into the rules listed twice, first with positive polarity and then with negative."""
-    return half.rule + len(half.texts) * (half.polarity < 0)
 
 
 def _matched_share(matches: np.ndarray, random_matches: np.ndarray, weights: np.ndarray) -> Agreement:

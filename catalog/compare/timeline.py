@@ -5,7 +5,8 @@ from itertools import groupby
 
 import numpy as np
 
-from neuroncat.catalog.compare.same_rule import SAME_RULE, PrimaryLabels, PromptSample, alike
+from neuroncat.catalog.compare.rule_masks import RuleMasks
+from neuroncat.catalog.compare.same_rule import PrimaryLabels, PromptSample
 from neuroncat.catalog.heuristics.families import FAMILIES
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row
@@ -44,24 +45,31 @@ def jobs(
     query = _LABELS.format(was="swapped" if swapped else "primaries")
     found = catalog.sql(query, first=runs[0].run, second=runs[1].run, place=place, top=top)
 
-    def vectors(run: Run, column: str) -> dict[str, np.ndarray]:
+    def masks(run: Run, column: str) -> tuple[RuleMasks, np.ndarray]:
+        """Of the column's rules, and where each row's is among them. A row with none gets -1."""
         rules = catalog.heuristics(run, list({row[column] for row in found} - {None}))
-        return dict(zip(rules, sample.vectors(list(rules.values())), strict=True))
+        index = {text: at for at, text in enumerate(rules)}
+        return sample.masks(list(rules.values())), np.array(
+            [index.get(row[column], -1) for row in found], dtype=int
+        )
 
     def keeps(row: Row) -> bool:
-        if row["after"] is None:
-            return False
-        sign = row["polarity_before"] * row["polarity_after"]
-        return sign * (before[row["before"]] @ after[row["after"]]) >= SAME_RULE
+        return bool(row["sign"]) and row["sign"] == row["polarity_before"] * row["polarity_after"]
 
-    before, after = vectors(runs[0], "before"), vectors(runs[1], "after")
+    (before, was), (after, now) = masks(runs[0], "before"), masks(runs[1], "after")
+    signs = np.zeros(len(found), np.int8)
+    signs[now >= 0] = before.signs(was[now >= 0], after, now[now >= 0])
+    for row, sign, splits in zip(found, signs.tolist(), before.splits[was].tolist(), strict=True):
+        row |= {"sign": sign, "splits": splits}
     tried_on_all = {family.name for family in FAMILIES if not family.fine}
     for (layer, neuron), group in groupby(found, key=lambda row: (row["layer"], row["neuron"])):
         labels = list(group)
         row = next(filter(keeps, labels), labels[0])
-        could_keep = before[row["before"]].any() and (row["is_top"] or row["family"] in tried_on_all)
+        could_keep = row["splits"] and (row["is_top"] or row["family"] in tried_on_all)
         job = "kept" if keeps(row) else "unknown" if not could_keep else "changed" if row["after"] else "lost"
-        shown = {name: value for name, value in row.items() if name not in ("is_top", "family")}
+        shown = {
+            name: value for name, value in row.items() if name not in ("is_top", "family", "sign", "splits")
+        }
         yield {"place": place, "layer": layer, "neuron": neuron, "job": job} | shown
 
 
@@ -72,13 +80,11 @@ def timeline(catalog: Catalog, runs: Sequence[Run], place: int, top: int | None)
     found by both halves of the last run, and is present in a run if either half finds it.
     """
     sample = PromptSample.of(catalog, runs, place)
-    series = [
-        [PrimaryLabels.of(catalog, run, place, sample, top, half) for half in (False, True)] for run in runs
-    ]
+    series = [PrimaryLabels.halves(catalog, run, place, sample, top) for run in runs]
     final, confirming = series[-1]
-    confirmed = alike(final.vectors, confirming.vectors).sum(1) > 0
+    confirmed = np.count_nonzero(final.masks.matches(confirming.masks), axis=1) > 0
     for rule in final.leading(TIMELINE_HEURISTICS, confirmed):
-        fits = [_following(final.vectors[rule], halves) for halves in series]
+        fits = [_following(final.masks[[rule]], halves) for halves in series]
         present = [len(fit) > 0 for fit in fits]
         yield {
             "place": place,
@@ -90,10 +96,10 @@ def timeline(catalog: Catalog, runs: Sequence[Run], place: int, top: int | None)
         }
 
 
-def _following(rule: np.ndarray, halves: list[PrimaryLabels]) -> dict[int, float]:
+def _following(rule: RuleMasks, halves: list[PrimaryLabels]) -> dict[int, float]:
     """The neurons that follow the rule, and how well: by the fitting half's label, or else by the other's."""
     found: dict[int, float] = {}
     for half in reversed(halves):
-        follows = alike(rule, half.vectors)[half.rule]
+        follows = rule.matches(half.masks)[0, half.rule] != 0
         found |= zip(half.neuron[follows].tolist(), half.explained[follows].tolist(), strict=True)
     return found

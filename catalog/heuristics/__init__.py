@@ -6,6 +6,7 @@ Stored text is only ever shown. What is evaluated is rebuilt from the terms, whi
 """
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -28,16 +29,29 @@ __all__ = [
 
 def term_from_row(row: Mapping[str, Any]) -> Term:
     """The term that a row of `heuristic_terms` stores."""
-    if row.get("modulus") is not None:
-        remainders = row["residues"] or ()
+    residues, among = row.get("residues") or (), row.get("among")
+    plain = map(row.get, ("lo", "hi", "modulus", "pattern", "frequency"))
+    return _term(row["variable"], tuple(residues), None if among is None else tuple(among), *plain)
+
+
+@lru_cache(maxsize=2**14, typed=True)  # a run's heuristics share most of their terms, and each checks itself
+def _term(
+    variable: str,
+    remainders: tuple[int, ...],
+    among: tuple[int, ...] | None,
+    lo: int | None,
+    hi: int | None,
+    modulus: int | None,
+    pattern: str | None,
+    frequency: int | None,
+) -> Term:
+    if modulus is not None:
         residues = tuple(each for each in remainders if each >= 0)
-        term = Residues(row["variable"], row["modulus"], residues, signed=len(residues) < len(remainders))
-        return term if row.get("frequency") is None else Wave.through(term, row["frequency"])
-    if row.get("pattern") is not None:
-        return Digits(row["variable"], row["pattern"])
-    if row.get("among") is not None:
-        return OneOf(row["variable"], tuple(row["among"]))
-    return Range(row["variable"], row.get("lo"), row.get("hi"))
+        term = Residues(variable, modulus, residues, signed=len(residues) < len(remainders))
+        return term if frequency is None else Wave.through(term, frequency)
+    if pattern is not None:
+        return Digits(variable, pattern)
+    return Range(variable, lo, hi) if among is None else OneOf(variable, among)
 
 
 def from_term_rows(rows: Iterable[Mapping[str, Any]]) -> dict[str, Heuristic]:

@@ -14,7 +14,7 @@ import torch
 from neuroncat import Catalog, NeuroncatError
 from neuroncat.catalog.compare import compare
 from neuroncat.catalog.compare.alignment import aligned
-from neuroncat.catalog.compare.same_rule import PrimaryLabels, PromptSample, alike
+from neuroncat.catalog.compare.same_rule import PrimaryLabels, PromptSample, random_rules
 from neuroncat.catalog.heuristics import Heuristic, Range, Residues
 from neuroncat.catalog.tasks.definitions import make_task
 from neuroncat.ingest import ingest, record
@@ -152,8 +152,8 @@ def test_labels_match_by_their_prompts_not_their_text(family):
         Range("a", 25, 29),
     ]
     rules += [Residues("result", 2, (0,)), Residues("result", 10, (1, 3, 5, 7, 9))]
-    vectors = sample.vectors([Heuristic.of(rule) for rule in rules])
-    assert [np.flatnonzero(row).tolist() for row in alike(vectors, vectors)] == [
+    masks = sample.masks([Heuristic.of(rule) for rule in rules])
+    assert [np.flatnonzero(row).tolist() for row in masks.matches(masks)] == [
         *[[0, 1, 2]] * 3,
         [3],
         [],
@@ -164,10 +164,22 @@ def test_labels_match_by_their_prompts_not_their_text(family):
 
 def test_rules_are_not_alike_merely_for_telling_two_operators_apart():
     grids = [make_task("add", operands=(90, 99)).problems(), make_task("sub", operands=(90, 99)).problems()]
-    vectors = PromptSample(grids).vectors(
+    masks = PromptSample(grids).masks(
         [Heuristic.of(Range("result", *ends)) for ends in ((181, 198), (180, 197))]
     )
-    assert not alike(vectors, vectors)[0, 1]
+    assert not masks.matches(masks)[0, 1]
+
+
+def test_the_sketch_finds_every_pair_that_a_full_correlation_does():
+    grids = [make_task(name, operands=(0, 29)).problems() for name in ("add", "sub")]
+    rules = random_rules(grids[0].task)[:1500]
+    parts = [np.array([rule.mask(grid) for rule in rules], dtype=float) for grid in grids]
+    centred = np.hstack([part - part.mean(1, keepdims=True) for part in parts])
+    centred /= np.linalg.norm(centred, axis=1, keepdims=True).clip(min=1e-9)
+    correlation, masks = centred @ centred.T, PromptSample(grids).masks(rules)
+    expected = np.sign(correlation) * (np.abs(correlation) > 0.9 - 1e-9)
+    assert (expected < 0).any() and (np.abs(correlation[expected != 0]) < 0.92).sum() > 20
+    assert np.array_equal(masks.matches(masks), expected)
 
 
 def test_unrelated_models_of_one_shape_share_only_heuristics(family):
@@ -279,7 +291,7 @@ def test_a_hub_name_alone_does_not_align_a_model_in_memory(family):
 
 def test_neurons_with_only_an_echo_are_not_compared(family):
     run = family.run("tiny")
-    compared = PrimaryLabels.of(family, run, 0, PromptSample.of(family, [run], 0), None)
+    compared, _ = PrimaryLabels.halves(family, run, 0, PromptSample.of(family, [run], 0), None)
     with_any = family.sql("FROM neuron_labels WHERE run = 'tiny' AND place = 0 AND turn = 1 AND is_top")
     assert len(compared.neuron) == len(primaries(family, "tiny", False)) < len(with_any)
 
