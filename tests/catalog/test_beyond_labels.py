@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from neuroncat import make_task
+from neuroncat.catalog import paper
 from neuroncat.catalog.heuristics import Range, Residues
 from neuroncat.catalog.paper import paper_families, paper_labels
 from neuroncat.catalog.similar import clusters, similar
@@ -53,6 +55,23 @@ def test_a_users_own_family_is_fitted_like_ours(shared_catalog):
             for design in (np.ones((len(mask), 1)), tens, np.c_[tens, mask])
         )
         assert row["explained"] == pytest.approx((written - labelled) / flat, abs=1e-3)
+
+
+@pytest.mark.parametrize("operator", ["sub", "mul", "div"])
+def test_counting_by_cells_gives_each_of_the_papers_rules_its_score(operator, monkeypatch):
+    monkeypatch.setattr(
+        paper, "MOST_CELLS", 100
+    )  # a product has more values, so its rules take several passes
+    problems, random = make_task(operator, operands=(0, 39)).problems(), np.random.default_rng(0)
+    values, weights = random.normal(size=(2, len(problems))).astype(np.float32)
+    values += problems.a % 3 == 1
+    scorer = paper.Scorer(problems)
+    for (_, rules), scores in zip(scorer.families, scorer.scores(values, weights), strict=True):
+        maps = [values * weights] if rules[0].variable == "result" else [values, -values]
+        orders, masks = [np.argsort(-own) for own in maps], (rule.mask(problems) for rule in rules)
+        assert scores.tolist() == [
+            max(mask[order[: mask.sum()]].mean() for order in orders) for mask in masks
+        ]
 
 
 def test_the_papers_rule_matches_a_loop_and_stays_apart(catalog):
