@@ -16,6 +16,7 @@ from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.store.schema import tables_with
+from neuroncat.catalog.store.streams import GROUP_ROWS
 from neuroncat.catalog.writer import (
     MAX_NAME,
     belongings,
@@ -31,6 +32,7 @@ from neuroncat.catalog.writer import (
     write_run,
 )
 
+GRIDS_AT_ONCE = 64  # a buffer of a whole run's would cost more to allocate than to fill
 # What can be added to a finished run, and the columns that identify each addition.
 ADDITIONS = {
     "grids": "place, layer, neuron",
@@ -137,12 +139,15 @@ def _copy_run(catalog: Catalog, source: Catalog, run: Run) -> Run:
     with catalog.session(write=True) as connection:
         for name in tables_with("run"):
             if name not in ("runs", *tables_with("bag"), *tables_with("experiment")):
-                insert(
-                    connection,
-                    name,
-                    source.arrow(f"FROM {name} WHERE run = $run", run=run.run),
-                    run=stored.run,
-                )
+                with source.stream(
+                    f"SELECT * EXCLUDE (run) FROM {name} WHERE run = $run", run=run.run
+                ) as rows:
+                    insert(
+                        connection,
+                        name,
+                        rows.arrow(GRIDS_AT_ONCE if name == "grids" else GROUP_ROWS),
+                        run=stored.run,
+                    )
     return stored
 
 

@@ -1,7 +1,7 @@
 """Writing to the catalog. Each function is one transaction, so its rows appear whole or not at all."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import asdict, replace
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -104,18 +104,21 @@ def write_experiment(catalog: Catalog, experiment: str, tables: Tables, **shared
             insert(connection, name, rows, experiment=experiment, **shared)
 
 
-def insert(connection: Connection, name: str, rows: "pa.Table | list[Row]", **constants: Any) -> None:
+def insert(
+    connection: Connection, name: str, rows: "pa.Table | pa.RecordBatchReader | list[Row]", **constants: Any
+) -> None:
     """Append rows by column name, through Arrow. Each keyword is a column that all of them share."""
-    if not len(rows):
+    if isinstance(rows, Sized) and not len(rows):
         return
     import pyarrow as pa
 
     if isinstance(rows, list):  # `from_pylist` would drop any key that the first row lacks
         rows = pa.table({key: [row.get(key) for row in rows] for key in Rows(rows).columns})
     raw = file.driver(connection)
-    raw.register("new_rows", rows.drop_columns([key for key in constants if key in rows.column_names]))
-    shared = "".join(f", ${key} AS {key}" for key in constants)
-    raw.execute(f"INSERT INTO {name} BY NAME SELECT *{shared} FROM temp.new_rows", constants)
+    raw.register("new_rows", rows)
+    columns = [f'"{key}"' for key in rows.schema.names if key not in constants]
+    columns += (f"${key} AS {key}" for key in constants)
+    raw.execute(f"INSERT INTO {name} BY NAME SELECT {', '.join(columns)} FROM temp.new_rows", constants)
     raw.unregister("new_rows")
 
 

@@ -31,10 +31,10 @@ class Stream(Tabular):
 
         return self.columns, fetched()
 
-    def arrow(self) -> "pa.RecordBatchReader":
+    def arrow(self, rows: int = GROUP_ROWS) -> "pa.RecordBatchReader":
         import pyarrow as pa
 
-        reader = self.result.to_arrow_reader(GROUP_ROWS)
+        reader = self.result.to_arrow_reader(rows)
 
         def fetched() -> Iterator[pa.RecordBatch]:
             try:
