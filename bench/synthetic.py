@@ -1,6 +1,7 @@
 """A catalog of invented numbers with the size and shape of a real one, for timing what reads it.
 
 The rules are the real rulebook's, and each grid shows its neuron's labels under noise. Nothing else means anything.
+It holds what an ingest stores. `invented_results.py` adds what a user's later work does.
 """
 
 from dataclasses import dataclass
@@ -8,12 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import typer
 
 from neuroncat import Catalog
 from neuroncat.catalog.bags import save_bag
 from neuroncat.catalog.compose import where
 from neuroncat.catalog.store.grids import LEVELS
+from neuroncat.catalog.store.rows import Row
 from neuroncat.catalog.store.runs import Run, identity_of, now
 from neuroncat.catalog.store.stored_tasks import task_row
 from neuroncat.catalog.tasks.definitions import make_task
@@ -27,6 +30,8 @@ from neuroncat.ingest.run.tables import name_heuristics
 HEURISTICS = 6000
 LABELS = (0.04, 0.08, 0.16, 0.22, 0.5)  # the shares of neurons with 0 to 4 labels, as in the demo
 OPERATORS = ("add", "sub", "mul", "div")
+SAMPLED = 200  # prompts with gradients
+LEADERS = 10  # heuristics that are measured; each has 40 near copies
 TOKENS = 1000  # an answer's one token is its last three digits
 Random = np.random.Generator
 
@@ -55,13 +60,15 @@ def write_synthetic(
         book, answers = Rulebook(problems), np.unique(problems.result % TOKENS)
         tables = _prompts(problems, answers, random) | _neurons(size, book, random)
         tables |= _top_neurons(size, book, tables, len(answers), random) | _heads(size, random)
+        tables |= _contributions(tables, random)
         accuracy = float(tables["prompts"]["correct"].to_numpy().mean())
         place = {"place": 0, "prompts": len(problems), "accuracy": accuracy, "false_label_rate": 0.0}
         run = _run(size, operator, seed, len(problems), accuracy)
+        named = name_heuristics(book, tables)
         run = write_run(
             catalog,
             run,
-            {**name_heuristics(book, tables), "places": [place], "tasks": [task_row(problems.task)]},
+            named | _leaders(named["heuristics"]) | {"places": [place], "tasks": [task_row(problems.task)]},
         )
         save_bag(catalog, run.run, where(catalog, "family = 'modulo'", run, limit=50), overwrite=True)
     return catalog
@@ -114,9 +121,15 @@ def _neurons(size: Size, book: Rulebook, random: Random) -> dict[str, pa.Table]:
     rules = random.permutation(len(book.rules))[:HEURISTICS]
     first = (random.random(count) ** 4 * len(rules)).astype(int)
     polarity, share = random.choice([-1, 1], len(owner)), explained[owner] * 0.6 / (1 + turn) ** 2
+    carried = own["effect"][owner] * share * random.normal(0.3, 1, len(owner))
+    periodic = np.where(random.random(count) < 0.05, 1, np.nan)
     return {
         "stored_neurons": table(
             **own,
+            contribution=np.where(labels > 0, np.bincount(owner, carried, count), np.nan),
+            period_a=10 * periodic,
+            phase_a=random.uniform(0, 10, count) * periodic,
+            periodic_a=explained * periodic,
             place=0,
             mean_activation=mean,
             fitting_mean=mean,
@@ -138,6 +151,10 @@ def _neurons(size: Size, book: Rulebook, random: Random) -> dict[str, pa.Table]:
             is_echo=turn < 0,
             active_inside=polarity > 0,
             is_top=rank[owner] <= size.top,
+            contribution=carried,
+            held_out_contribution=carried * random.uniform(0.8, 1.2, len(owner)),
+            sampled=random.integers(1, SAMPLED // 2, len(owner)),
+            direct_score=np.where(rank[owner] <= size.top, random.uniform(-1, 1, len(owner)), np.nan),
             baseline=mean[owner],
             coefficient=polarity * np.sqrt(share) * 2,
             overlap=np.where(rank[owner] <= size.top, np.sqrt(share), np.nan),
@@ -187,6 +204,43 @@ def _top_neurons(
             other_neuron=neuron[other],
             correlation=random.uniform(-1, 1, len(own)),
         ),
+    }
+
+
+def _contributions(tables: dict[str, pa.Table], random: Random) -> dict[str, pa.Table]:
+    """The gradients behind them, and the top neurons' other labels."""
+    prompts, top = tables["prompts"], tables["grids"].select(["place", "layer", "neuron"])
+    sample = prompts.filter(~pc.field("held_out")).select(["a", "b"])
+    sample = sample.take(random.permutation(len(sample))[:SAMPLED])
+    gradients = random.normal(0, 0.01, (len(top), len(sample))).astype(np.float32)
+    labels = tables["stored_labels"].filter(pc.field("is_top") & (pc.field("turn") == 1))
+    labels = labels.select(["place", "layer", "neuron", "heuristic", "polarity", "explained"])
+    return {
+        "stored_samples": table(
+            place=0, position=np.arange(len(sample)), a=sample["a"].to_numpy(), b=sample["b"].to_numpy()
+        ),
+        "stored_gradients": top.append_column("gradients", ragged(gradients, np.isfinite(gradients))),
+        "swapped_labels": labels,
+        "neuron_writes": labels,
+    }
+
+
+def _leaders(heuristics: pa.Table) -> dict[str, list[Row]]:
+    texts = heuristics["heuristic"].to_pylist()
+    measured = {
+        "measured": 0.3,
+        "low": 0.2,
+        "high": 0.4,
+        "control": 0.0,
+        "control_low": -0.1,
+        "control_high": 0.1,
+    }
+    return {
+        "heuristic_leaders": [
+            {"place": 0, "heuristic": text, "leader": texts[at % LEADERS]}
+            for at, text in enumerate(texts[LEADERS : 41 * LEADERS])
+        ],
+        "stored_measurements": [{"place": 0, "heuristic": text, **measured} for text in texts[:LEADERS]],
     }
 
 
