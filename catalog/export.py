@@ -26,6 +26,7 @@ from neuroncat.catalog.store.formats import ENDINGS, format_of
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.store.weights import known_logits
 
 BAG_VERSION = 1
 NEURONPEDIA_MOST = 150  # entries in a quick list
@@ -34,18 +35,8 @@ SUFFIXES = {"json": ".json", "csv": ".csv", "neuronpedia": ".json"} | dict.fromk
 TABLES = ("csv", "parquet", "markdown", "latex")  # a row for each neuron
 FORMATS = {"hooks": ".py"} | SUFFIXES | {form: ENDINGS[form] for form in TABLES}  # an ending names its first
 RUN_FIELDS = (
-    *(
-        "run",
-        "identity",
-        "weights",
-        "commit",
-        "adapter",
-        "adapter_commit",
-        "dtype",
-        "origin",
-        "tokenizer",
-        "untrained",
-    ),
+    *("run", "identity", "weights", "commit", "adapter", "adapter_commit", "dtype", "origin", "tokenizer"),
+    "untrained",
     *("operator", "operand_lo", "operand_hi", "template", "chat", "start_token", "checks_stop", "seed"),
     *("layers", "neurons_per_layer", "dictionary_weights"),
 )
@@ -94,7 +85,7 @@ def export_bytes(
         elif form in SCRIPTS:
             content["experiment"] = {"mode": "mean", "prompts": _examples(catalog, bag, run), "controls": {}}
         if form in SCRIPTS:
-            content["check"] = _known_logits(catalog, run)
+            content["check"] = _with_positions(known_logits(catalog, run, 8))
     if form == "json":
         return (_json_lines(content) + "\n").encode()
     if form in TABLES:
@@ -104,14 +95,11 @@ def export_bytes(
     if form == "neuronpedia":
         return _neuronpedia_list(catalog, bag, run).to_json().encode()
     del content["bag"]["target_pairs"]
-    head, ablate, tail = map(_script_part, ("head", form, "tail"))
-    if run.dictionary:  # it wraps the model in the same way, and edits in its own
-        head = head.replace("import os\n", "import functools\nimport os\n")
-        wrap = ablate.partition("\n\n@torch.no_grad()")[0]
-        ablate = "\n\n".join([wrap, *map(_script_part, ("dictionary", f"{form}-features"))])
+    edit = ["dictionary", f"{form}-features"] if run.dictionary else [f"{form}-neurons"]
+    parts = map(_script_part, ["head", f"{form}-wrap", *edit, "tail"])
     # pformat writes every string as a literal, so no name or template can become code.
     data = f"BAG = {pformat(content, width=200, compact=True, sort_dicts=False)}\n"
-    return "\n\n".join([head, ablate, tail, data, 'if __name__ == "__main__":\n    main()\n']).encode()
+    return "\n\n".join([*parts, data, 'if __name__ == "__main__":\n    main()\n']).encode()
 
 
 def _script_part(name: str) -> str:
@@ -199,15 +187,6 @@ def neuronpedia_model(run: Run) -> str:
     for hub, own in ((r"^gpt2$", "gpt2-small"), (r"^(meta-)?llama-(?=\d)", "llama"), (r"-instruct$", "-it")):
         model = re.sub(hub, own, model)
     return model
-
-
-def _known_logits(catalog: Catalog, run: Run) -> list[Row]:
-    """For a script to tell whether the model that it loaded is the run's."""
-    query = (
-        "SELECT token_ids, answer_ids, answer_logit FROM prompts JOIN predictions USING (run, a, b)"
-        " WHERE run = $run AND place = 0 ORDER BY hash(a, b) LIMIT 8"
-    )
-    return _with_positions(catalog.sql(query, run=run.run))
 
 
 def _experiment(catalog: Catalog, bag: Bag, run: Run) -> tuple[dict[str, Any], dict[Neuron, float]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from neuroncat.catalog import summary, usage
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row, Rows
-from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.store.runs import Run, twin_weights
 
 LEGEND = (
     "Labels describe any model, so `top_labelled` and `median_explained` need not tell runs apart. What does:"
@@ -16,12 +16,16 @@ LEGEND = (
 
 def twin(catalog: Catalog, run: Run) -> Run | None:
     """The last untrained twin of a run, on the same prompts; or, of a twin, its trained model's run."""
-
-    def measured(each: Run) -> tuple[object, ...]:
-        return each.trained_weights, each.dictionary, each.template, catalog.task(each).identity
-
-    others = (other for other in reversed(catalog.runs()) if other.untrained != run.untrained)
-    return next((other for other in others if other.method > 1 and measured(other) == measured(run)), None)
+    for other in reversed(catalog.runs()):
+        trained, drawn = (other, run) if run.untrained else (run, other)
+        if (
+            other.method > 1
+            and drawn.weights == twin_weights(trained.weights, drawn.seed)
+            and (other.dictionary, other.template) == (run.dictionary, run.template)
+            and catalog.task(other).identity == catalog.task(run).identity
+        ):
+            return other
+    return None
 
 
 def use_of_labels(catalog: Catalog, runs: Sequence[Run]) -> Rows:

@@ -69,11 +69,6 @@ class Run:
         return last if self.adapter and len(last) == 40 else None
 
     @property
-    def trained_weights(self) -> str:
-        """Its own, or those of the model whose untrained twin it is."""
-        return self.weights.partition(":")[2] if self.untrained else self.weights
-
-    @property
     def unit(self) -> str:
         """What the run's `neuron` numbers count."""
         return "feature" if self.dictionary else "neuron"
@@ -86,6 +81,11 @@ class Run:
     @property
     def shape(self) -> tuple[int, int]:
         return self.layers, self.neurons_per_layer
+
+
+def twin_weights(weights: str, seed: int) -> str:
+    """What `weights` is for the untrained twin of a model."""
+    return f"untrained-{seed}:{weights}"
 
 
 def for_unit(words: str, unit: str) -> str:

@@ -1,10 +1,11 @@
-"""Stored output weights and gradients, lined up with neurons and prompts."""
+"""Stored output weights, gradients and logits, lined up with neurons and prompts."""
 
 import numpy as np
 
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog
+from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.runs import Run
 
 
@@ -33,6 +34,16 @@ def sampled_gradients(
         place=place,
     )
     return np.stack(list(found["gradients"]))
+
+
+def known_logits(catalog: Catalog, run: Run, count: int) -> Rows:
+    """Some prompts with the logit of their last answer token, by which to recognise the run's model."""
+    return catalog.sql(
+        "SELECT a, b, token_ids, answer_ids, answer_logit FROM prompts JOIN predictions USING (run, a, b)"
+        " WHERE run = $run AND place = 0 ORDER BY hash(a, b) LIMIT $count",
+        run=run.run,
+        count=count,
+    )
 
 
 def answer_columns(catalog: Catalog, run: Run, place: int) -> np.ndarray:

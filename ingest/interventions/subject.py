@@ -12,6 +12,7 @@ from neuroncat.catalog.errors import NeuroncatError, option
 from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.store.weights import known_logits
 from neuroncat.catalog.tasks.task import Problems
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest.dictionaries.lookup import dictionary_of, holds_dictionary
@@ -72,9 +73,9 @@ class Subject:
 
     def _check_redrawn(self, runner: Runner) -> None:
         """A twin's weights are drawn again from its seed, and other versions of the libraries may draw others."""
-        query = "SELECT answer_logit FROM predictions WHERE run = $run AND place = 0 ORDER BY a, b LIMIT 32"
-        stored = self.catalog.arrays(query, run=self.run.run)["answer_logit"]
-        prompts = self.prompts(self.catalog.problems(self.run)[0].take(slice(32)))
+        known = known_logits(self.catalog, self.run, 32)
+        a, b, stored = (np.array([row[key] for row in known]) for key in ("a", "b", "answer_logit"))
+        prompts = self.prompts(Problems(self.catalog.task(self.run), a, b))
         with runner.network.borrowed():
             found = answers_under(runner, prompts).answer_logit[:, 0]
         if np.linalg.norm(found - stored) > 0.2 * np.linalg.norm(stored):

@@ -13,15 +13,19 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from neuroncat.ingest.model.devices import DTYPES
 from neuroncat.ingest.model.network import Network
 
 SAMPLE = [f"What is {number} + {number * 7}= {number}" for number in range(1100)]
 
 
-def of_model(model: Any, tokenizer: Any) -> str:
+def of_model(model: Any, tokenizer: Any, **config: Any) -> str:
+    """Keywords stand in for entries of its configuration."""
     from accelerate.utils import align_module_device
 
-    settings = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
+    settings = {
+        key: value for key, value in (model.config.to_dict() | config).items() if not key.startswith("_")
+    }
     weights = xxhash.xxh3_128(repr(sorted((settings | {"transformers_version": None}).items())).encode())
     rest = xxhash.xxh3_64(_hooked_output(model, tokenizer))
     for module in model.modules():
@@ -36,6 +40,14 @@ def of_model(model: Any, tokenizer: Any) -> str:
                 # Rounded, because a rotary table's last bits depend on the machine that computed it.
                 rest.update(sums(buffer.bfloat16() if buffer.is_floating_point() else buffer))
     return f"{with_tokenizer(weights.hexdigest(), tokenizer)}~{rest.hexdigest()}"
+
+
+def before_saving(model: Any, tokenizer: Any) -> Iterator[str]:
+    """Those that it may have had: `save_pretrained` writes its class and its precision into the configuration."""
+    saved = model.config.to_dict()
+    for dtype in dict.fromkeys([saved["dtype"], None, *DTYPES]):
+        for architectures in (saved["architectures"], None):
+            yield of_model(model, tokenizer, dtype=dtype, architectures=architectures)
 
 
 def with_tokenizer(fingerprint: str, tokenizer: Any) -> str:

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from neuroncat.catalog.errors import NeuroncatError, option
-from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.store.runs import Run, twin_weights
 from neuroncat.ingest.dictionaries.features import Features
 from neuroncat.ingest.dictionaries.lookup import Dictionary
 from neuroncat.ingest.model import adapters, devices, fingerprints
@@ -76,7 +76,7 @@ class Source:
         """The same architecture and tokenizer, as they might have been before training."""
         if self.adapter:
             raise NeuroncatError(f"an untrained twin has no adapter: give {self.name} alone")
-        return replace(self, weights=f"untrained-{seed}:{self.weights}", twin_seed=seed, model=None)
+        return replace(self, weights=twin_weights(self.weights, seed), twin_seed=seed, model=None)
 
     def _draw_weights(self, placement: dict[str, Any]) -> Any:
         """On the CPU and in float32, so that a seed means the same weights on any device."""
@@ -174,9 +174,7 @@ def model_of(run: Run, model: Any = None, tokenizer: Any = None, device: str | N
     if model is not None and not isinstance(model, str | Path):
         source = find_model(model, tokenizer or run.tokenizer, device=device)
     elif run.origin == "memory":
-        raise NeuroncatError(
-            f"run {run.run} was made from a model in memory: pass it as `model=` from Python"
-        )
+        source = _as_saved(run, model, tokenizer, device)
     else:
         source = _from_files(run, None if model is None else str(model), tokenizer, device)
     source = source.twin(run.seed) if run.untrained else source
@@ -190,6 +188,20 @@ def model_of(run: Run, model: Any = None, tokenizer: Any = None, device: str | N
     raise NeuroncatError(
         f"{source.name} does not have the weights and tokenizer that run {run.run} was made from"
     )
+
+
+def _as_saved(run: Run, folder: str | Path | None, tokenizer: Any, device: str | None) -> Source:
+    """A model that was in memory, and has been saved since. It is loaded, to be known as it was then."""
+    if folder is None:
+        raise NeuroncatError(
+            f"run {run.run} was made from a model in memory: save that with its tokenizer, and give the folder as"
+            f" {option('model')}. From Python, the model itself will do"
+        )
+    source = find_model(folder, tokenizer or run.tokenizer, device=device, dtype=run.dtype)
+    for weights in fingerprints.before_saving(source.load().model, source.tokenizer):
+        if weights.partition("~")[0] in run.weights:  # `model_of` judges the rest
+            return replace(source, weights=weights)
+    return source
 
 
 def _from_files(run: Run, given: str | None, tokenizer: Any, device: str | None) -> Source:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from neuroncat.catalog.errors import NeuroncatError, option
-from neuroncat.catalog.store.runs import Run, identity_of, now
+from neuroncat.catalog.store.runs import Run, identity_of, now, twin_weights
 from neuroncat.catalog.tasks.halves import split
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.catalog.writer import Tables, free_name
@@ -44,7 +44,7 @@ class Ingestion:
 
     def make(self, job: Job, known: list[Run], folder: Path) -> tuple[Run, Tables | None]:
         """A new run and its tables, or one of the known runs if it is the same. `folder` will hold it."""
-        template = given = self.template(job, known)
+        template = given = self.template(job)
         if done := self.finished(job, template, known):
             return done, None
         # Only the model can say whether it wants a space after the template, and so whether a run is this one.
@@ -129,7 +129,7 @@ class Ingestion:
     def untrained(self) -> bool:
         return self.source.twin_seed is not None
 
-    def template(self, job: Job, known: list[Run]) -> Template | None:
+    def template(self, job: Job) -> Template | None:
         if job.like:
             marks = self.source.tokenizer.get_added_vocab()
             if job.like.run.chat and not any(mark in job.like.run.template for mark in marks):
@@ -141,10 +141,10 @@ class Ingestion:
         if job.template is not None:
             given = make_template(job.template, job.task, self.source.tokenizer, job.chat, job.start_token)
         # A twin is as bad at any template, so it is asked as its trained model last was, with any space that one wanted.
-        asked = self.source.weights.partition(":")[2], job.task.name, job.chat, job.start_token
-        for run in reversed(known if self.untrained else []):
+        asked = self.source.weights, job.chat, job.start_token
+        for run in reversed(job.trained):
             suits = given is None or run.template in (given.text, f"{given.text} ")
-            if suits and (run.weights, run.operator, run.chat, run.start_token) == asked:
+            if suits and (twin_weights(run.weights, job.seed), run.chat, run.start_token) == asked:
                 return Template(run.template, run.template_name, run.chat, run.start_token)
         return given
 

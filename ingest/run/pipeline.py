@@ -65,7 +65,20 @@ def ingest(
     catalog = Catalog(db)
     file.check_can_store(catalog.path)
     request = TaskRequest(ops, task, result, operands, sample)
-    jobs = plan(catalog, request, template, revision, chat, top, seed, name, like, start_token)
+    known = stored_runs(catalog)  # a file that is not a catalog fails here, before the model loads
+    jobs = plan(
+        catalog,
+        request,
+        template,
+        revision,
+        chat,
+        top,
+        seed,
+        name,
+        like,
+        start_token,
+        known if untrained else (),
+    )
     if untrained and like is not None:
         raise NeuroncatError(
             f"a twin's neurons are its own, so {option('untrained')} takes no {option('like')}:"
@@ -73,7 +86,6 @@ def ingest(
         )
     if untrained and dictionary is not None:
         raise NeuroncatError(f"a dictionary is of the trained weights, so it takes no {option('untrained')}")
-    known = stored_runs(catalog)  # a file that is not a catalog fails here, before the model loads
 
     found: dict[Any, Dictionary] = {}  # by device: one copy serves every revision
 

@@ -48,6 +48,7 @@ class Job:
     name: str | None
     like: Like | None
     start_token: bool = True
+    trained: tuple[Run, ...] = ()  # for a twin: the runs of this task, whose template it may take
 
     def __post_init__(self) -> None:
         check_count(self.top, option("top"))
@@ -58,7 +59,8 @@ class Job:
             )
         if self.name is not None:
             check_name(self.name, "run")
-        for text in self.wordings if not self.like else ():
+        borrows = self.like or (self.trained and self.wordings == BUILT_IN)
+        for text in () if borrows else self.wordings:
             Template.find(text, self.task).check_suits(self.task)
 
     @property
@@ -131,8 +133,9 @@ def plan(
     name: str | None,
     like: str | None,
     start_token: bool = True,
+    trained: Sequence[Run] = (),
 ) -> list[Job]:
-    """A job for each revision and task."""
+    """A job for each revision and task. A twin is given the runs that may be of its `trained` model."""
     lender = Like.of(catalog, like) if like is not None else None
     if lender:
         if request.given or template or chat or top is not None or not start_token:
@@ -151,9 +154,19 @@ def plan(
         parts = [name, at if len(revisions) > 1 else None, task.name if len(tasks) > 1 else None]
         wording = task.templates[0] if template is None and len(task.templates) == 1 else template
         named = name and "-".join(filter(None, parts))
-        return Job(task, wording, chat, 200 if top is None else top, seed, at, named, lender, start_token)
+        of_task = tuple(
+            run for run in trained if run.operator == task.name and _asks_the_same(catalog.task(run), task)
+        )
+        return Job(
+            task, wording, chat, 200 if top is None else top, seed, at, named, lender, start_token, of_task
+        )
 
     return [job(task, at) for at in revisions for task in tasks]
+
+
+def _asks_the_same(task: Task, other: Task) -> bool:
+    """On any operands. A Python function is known only by its results."""
+    return task.expression == other.expression and (bool(task.expression) or task.identity == other.identity)
 
 
 def _listed(values: str | Sequence[str] | None) -> list[str]:

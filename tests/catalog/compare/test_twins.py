@@ -60,9 +60,21 @@ def test_a_twin_is_asked_as_its_model_was_and_stores_its_own_logits(both, model_
 @pytest.mark.parametrize(("named", "used"), [("{a}+{b}=", "{a}+{b}= "), ("{a}+{b}:", "{a}+{b}:")])
 def test_a_twin_gets_the_space_that_was_added_to_its_models_template(both, model_folder, named, used):
     catalog, run, _ = both
-    [job] = plan(catalog, TaskRequest(operands="0-19"), named, None, False, None, 0, None, None)
+    trained = [replace(run, template="{a}+{b}= ")]
+    [job] = plan(
+        catalog, TaskRequest(operands="0-19"), named, None, False, None, 0, None, None, True, trained
+    )
     ingestion = Ingestion(find_model(model_folder, device="cpu").twin(0), False, QUIET)
-    assert ingestion.template(job, [replace(run, template="{a}+{b}= ")]).text == used
+    assert ingestion.template(job).text == used
+
+
+def test_a_twin_of_a_python_function_takes_the_template_of_that_function_alone(model_folder, tmp_path):
+    settings = {"operands": "0-4", "top": 1, "device": "cpu", "progress": QUIET}
+    [run] = ingest(model_folder, path := tmp_path / "own.duckdb", result=max, template="{a}>{b}:", **settings)
+    with pytest.raises(NeuroncatError, match="built-in templates cannot ask"):
+        ingest(model_folder, path, result=min, untrained=True, **settings)
+    [twin] = ingest(model_folder, path, result=max, untrained=True, **settings)
+    assert twin.template == run.template and twins.twin(Catalog(path), run) == twin
 
 
 def test_compare_sets_what_the_labels_carry_side_by_side(both):

@@ -98,6 +98,12 @@ def test_a_bag_applies_to_another_checkpoint_with_its_means(catalog, tmp_path):
         progress=QUIET,
     )
     assert_results_match_plain_hooks(catalog, other, run.run)
+    ablate(catalog, "base", run=run, sample=4, model=tiny.save(tmp_path / "saved", other), progress=QUIET)
+    assert_results_match_plain_hooks(catalog, other, run.run)
+    with pytest.raises(NeuroncatError, match="does not have the weights"):
+        ablate(
+            catalog, "base", run=run, model=tiny.save(tmp_path / "else", tiny.model(seed=2)), progress=QUIET
+        )
 
     ingest(
         tiny.model(intermediate_size=40),

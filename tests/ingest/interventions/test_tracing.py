@@ -229,6 +229,11 @@ def test_the_command_reads_a_stored_trace_and_writes_its_files(
     assert graph["metadata"]["prompt"] == "<s>7+8=1"
     assert (tmp_path / "a.svg").read_text(encoding="utf-8") == trace_svg(catalog, traced)
 
+    with catalog.session(write=True) as connection:
+        connection.exec_driver_sql("UPDATE trace_nodes SET place = NULL WHERE kind = 'unit'")
+    code, _, err = command(*asked, "--bag", "heads")
+    assert code == 0 and "Bag heads is not saved: the trace has no neuron" in err
+
     for arguments, cause in [
         (["7+8", "--svg", "a.svg"], "a.svg exists"),
         (["7+8", "--bag", "graph"], "there is a bag named"),
