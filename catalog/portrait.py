@@ -140,7 +140,7 @@ def answer_weights(catalog: Catalog, of: Portrait) -> tuple[list[str], np.ndarra
 
 
 def elsewhere(catalog: Catalog, of: Portrait) -> Rows:
-    """The same neuron of the same weights in every other place and run, with its primary label there."""
+    """The same neuron of the same weights and dictionary in every other place and run, with its primary label there."""
     return catalog.sql(
         """
         SELECT run, operator, place, polarity, description, strength, effect, rank, is_echo
@@ -149,9 +149,11 @@ def elsewhere(catalog: Catalog, of: Portrait) -> Rows:
             SELECT run, place, polarity, description, explained AS strength, is_echo
             FROM neuron_labels WHERE layer = $layer AND neuron = $neuron AND turn = 1
         ) USING (run, place)
-        WHERE weights = $weights AND (run, place) != ($run, $place) ORDER BY run != $run, created, run, place
+        WHERE weights = $weights AND dictionary_weights IS NOT DISTINCT FROM $units AND (run, place) != ($run, $place)
+        ORDER BY run != $run, created, run, place
         """,
         run=of.run.run,
         weights=of.run.weights,
+        units=of.run.dictionary_weights,
         **of.neuron._asdict(),
     )

@@ -107,8 +107,11 @@ def addressed(neurons: Iterable[Address], run: Run, place: int = 0) -> list[Neur
     """Objects, (layer, neuron) or (layer, neuron, place), as the named tuples that the catalog's functions take."""
     found = []
     for given in neurons:
-        if isinstance(given, BoundNeuron) and given.run.shape != run.shape:
-            raise NeuroncatError(f"runs {given.run.run} and {run.run} do not have the same neurons")
+        if isinstance(given, BoundNeuron) and (given.run.shape, given.run.dictionary_weights) != (
+            run.shape,
+            run.dictionary_weights,
+        ):
+            raise NeuroncatError(f"runs {given.run.run} and {run.run} do not have the same {run.unit}s")
         if isinstance(given, BoundNeuron | Neuron):
             layer, neuron, at = given.layer, given.neuron, given.place
         elif isinstance(given, tuple | list) and len(given) in (2, 3):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -52,6 +54,11 @@ def test_what_it_writes_and_its_other_places(shared_catalog, best):
     assert tokens == list("0123456789")
     assert written["suppressed"][0][1] <= weights.min() < weights.max() <= written["promoted"][0][1]
     assert [(row["run"], row["place"]) for row in elsewhere(shared_catalog, best)] == [("tiny", 0)]
+
+
+def test_a_feature_is_not_the_neuron_of_its_number(shared_catalog, best):
+    as_feature = replace(best, run=replace(best.run, run="features", dictionary_weights="other"))
+    assert not elsewhere(shared_catalog, as_feature)
 
 
 def test_a_neuron_without_a_grid_has_only_its_prediction(shared_catalog):
