@@ -2,9 +2,10 @@
 
 A fingerprint is `weights~rest`. The first part covers the configuration, parameters and tokenizer, and is
 all that a run of method 1 has. The second covers buffers, the modules themselves, and the user's hooks.
-Neither depends on the device, unless hooks change the model's output.
+Neither depends on the device, unless hooks change the model's output, and saving the model changes neither.
 """
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,20 +14,20 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from neuroncat.ingest.model.devices import DTYPES
+from neuroncat.catalog.store.runs import METHOD
 from neuroncat.ingest.model.network import Network
 
 SAMPLE = [f"What is {number} + {number * 7}= {number}" for number in range(1100)]
 
 
-def of_model(model: Any, tokenizer: Any, **config: Any) -> str:
-    """Keywords stand in for entries of its configuration."""
+def of_model(model: Any, tokenizer: Any, method: int = METHOD) -> str:
     from accelerate.utils import align_module_device
 
-    settings = {
-        key: value for key, value in (model.config.to_dict() | config).items() if not key.startswith("_")
-    }
-    weights = xxhash.xxh3_128(repr(sorted((settings | {"transformers_version": None}).items())).encode())
+    settings = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
+    settings["transformers_version"] = None
+    # Saving a model fills in these two, and sorts the keys.
+    lasting = json.dumps(settings | {"architectures": None, "dtype": None}, sort_keys=True, default=str)
+    weights = xxhash.xxh3_128((repr(sorted(settings.items())) if method == 1 else lasting).encode())
     rest = xxhash.xxh3_64(_hooked_output(model, tokenizer))
     for module in model.modules():
         adapter_state = [getattr(module, name, None) for name in ("active_adapters", "disable_adapters")]
@@ -40,14 +41,6 @@ def of_model(model: Any, tokenizer: Any, **config: Any) -> str:
                 # Rounded, because a rotary table's last bits depend on the machine that computed it.
                 rest.update(sums(buffer.bfloat16() if buffer.is_floating_point() else buffer))
     return f"{with_tokenizer(weights.hexdigest(), tokenizer)}~{rest.hexdigest()}"
-
-
-def before_saving(model: Any, tokenizer: Any) -> Iterator[str]:
-    """Those that it may have had: `save_pretrained` writes its class and its precision into the configuration."""
-    saved = model.config.to_dict()
-    for dtype in dict.fromkeys([saved["dtype"], None, *DTYPES]):
-        for architectures in (saved["architectures"], None):
-            yield of_model(model, tokenizer, dtype=dtype, architectures=architectures)
 
 
 def with_tokenizer(fingerprint: str, tokenizer: Any) -> str:

@@ -171,10 +171,10 @@ def find_model(
 
 def model_of(run: Run, model: Any = None, tokenizer: Any = None, device: str | None = None) -> Source:
     """The very model that a run was made from. Pass `model` if it was in memory, or if a folder has moved."""
-    if model is not None and not isinstance(model, str | Path):
+    if run.origin == "memory":
+        source = _from_memory(run, model, tokenizer, device)
+    elif model is not None and not isinstance(model, str | Path):
         source = find_model(model, tokenizer or run.tokenizer, device=device)
-    elif run.origin == "memory":
-        source = _as_saved(run, model, tokenizer, device)
     else:
         source = _from_files(run, None if model is None else str(model), tokenizer, device)
     source = source.twin(run.seed) if run.untrained else source
@@ -190,17 +190,17 @@ def model_of(run: Run, model: Any = None, tokenizer: Any = None, device: str | N
     )
 
 
-def _as_saved(run: Run, folder: str | Path | None, tokenizer: Any, device: str | None) -> Source:
-    """A model that was in memory, and has been saved since. It is loaded, to be known as it was then."""
-    if folder is None:
+def _from_memory(run: Run, given: Any, tokenizer: Any, device: str | None) -> Source:
+    """The model may have been saved since. It is then loaded, to be known as it was."""
+    if given is None:
         raise NeuroncatError(
             f"run {run.run} was made from a model in memory: save that with its tokenizer, and give the folder as"
             f" {option('model')}. From Python, the model itself will do"
         )
-    source = find_model(folder, tokenizer or run.tokenizer, device=device, dtype=run.dtype)
-    for weights in fingerprints.before_saving(source.load().model, source.tokenizer):
-        if weights.partition("~")[0] in run.weights:  # `model_of` judges the rest
-            return replace(source, weights=weights)
+    saved = isinstance(given, str | Path)
+    source = find_model(given, tokenizer or run.tokenizer, device=device, dtype=run.dtype if saved else None)
+    if saved or run.method == 1:
+        source.weights = fingerprints.of_model(source.load().model, source.tokenizer, run.method)
     return source
 
 
