@@ -2,6 +2,22 @@
 
 from neuroncat.catalog.store.rows import Row
 
+READING_GRIDS = (
+    "A picture has a cell for each prompt: a runs up and b across. Red is positive, blue is negative,"
+    " and grey has no prompt."
+)
+READING_REPLAY = (
+    "A label on the result hands the model its answer, so replay can beat the intact model: read it beside the labels"
+    " that name only the operands."
+)
+READING_COVERAGE = (
+    "Labels are chosen on half of the prompts and scored on the other half. The same is done to shuffled activations,"
+    " where every label is false."
+)
+READING_ABLATION = (
+    "If the bag does its job, removing it hurts the matching prompts more than removing either control does."
+)
+
 
 def percent(share: float | None) -> str:
     """Never rounded to all or nothing unless it is."""

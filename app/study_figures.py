@@ -75,9 +75,9 @@ def replay(rows: list[Row], unit: str = "neuron") -> go.Figure:
     return drawn.update_yaxes(range=[0, 1.03], tickformat=".0%")
 
 
-def overlap(rows: list[Row]) -> go.Figure:
+def overlap(rows: list[Row], places: Sequence[str] = ()) -> go.Figure:
     """Each overlap of `compare`, between its chance level and its ceiling."""
-    names = [_label(row["measure"], _place(row)) for row in rows]
+    names = [_label(row["measure"], _place(row, places)) for row in rows]
     traces = [
         _dots("chance", names, rows, ("chance",), GREY),
         _dots("overlap", names, rows, ("overlap", "low", "high"), RED),
@@ -205,10 +205,10 @@ def _label(*words: object) -> str:
     return plots.inert(printable(", ".join(str(word) for word in words if word)))
 
 
-def _place(row: Row, names: Sequence[str] = ()) -> str | None:
+def _place(row: Row, names: Sequence[str]) -> str | None:
     if (place := row.get("place")) is None:
         return None
-    return names[place] if names else f"place {place}"
+    return names[place] if place < len(names) else f"place {place}"
 
 
 def _grouped(rows: Iterable[Row], column: str) -> dict[Any, list[Row]]:

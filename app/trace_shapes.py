@@ -2,6 +2,7 @@
 
 from markupsafe import Markup
 
+from neuroncat.app.captions import number
 from neuroncat.app.markup import tag
 from neuroncat.app.trace_layout import Box
 
@@ -26,7 +27,7 @@ def shape(name: str, kind: str, *children: object, **attributes: object) -> Mark
 
 
 def signed(value: float) -> str:
-    return format(value, "z.2f").replace("-", "−")
+    return number(value, "z.2f")
 
 
 def shortened(text: str, most: int) -> str:

@@ -6,13 +6,18 @@ from itertools import islice
 
 import numpy as np
 
-from neuroncat.catalog.bags import Bag, Neuron, Pair, recipe_of
+from neuroncat.catalog.bags import Bag, Neuron, recipe_of
 from neuroncat.catalog.errors import NeuroncatError, check_count, option
 from neuroncat.catalog.heuristics.labels import Label
 from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.runs import Run
-from neuroncat.catalog.store.weights import answer_columns, sampled_gradients, weights_on_answers
+from neuroncat.catalog.store.weights import (
+    answer_columns,
+    gradient_sample,
+    sampled_gradients,
+    weights_on_answers,
+)
 from neuroncat.catalog.tasks.asking import find_problem, outside
 from neuroncat.catalog.tasks.task import Problems
 
@@ -44,10 +49,7 @@ def for_prompt(
     run, problem = find_problem(catalog, text, run)
     limit = DEFAULT_LIMIT if limit is None else limit
     found = catalog.sql(
-        "FROM prompts WHERE run = $run AND a = $a AND b = $b",
-        run=run.run,
-        a=int(problem.a[0]),
-        b=int(problem.b[0]),
+        "FROM prompts WHERE run = $run AND a = $a AND b = $b", run=run.run, **problem.operands
     )
     if not found:
         raise outside(text, run, problem.task)
@@ -55,7 +57,7 @@ def for_prompt(
     [shown] = problem.questions()
     neurons = _labelled(catalog, run, place, limit, condition, holding=catalog.holding(run, problem))
     return Bag(
-        run, neurons, recipe_of(f"prompt {shown}{_among(catalog, run)}", place, limit), shown, _pairs(problem)
+        run, neurons, recipe_of(f"prompt {shown}{_among(catalog, run)}", place, limit), shown, problem.pairs
     )
 
 
@@ -71,9 +73,9 @@ def for_prompts(
     check_count(limit, option("limit"))
     with catalog.session():
         run = catalog.run(run)
-        everything, target = catalog.problems(run)[0], catalog.matching(condition, run)
+        target = catalog.problems(run)[0].take(catalog.matching(condition, run)).pairs
         problems, held_out = catalog.problems(run, place)
-        chosen = problems.among(_pairs(everything.take(target)))
+        chosen = problems.among(target)
         if not (chosen & ~held_out).any():
             raise NeuroncatError(f"no training prompt whose answer has a place {place} meets {condition!r}")
         if chosen.all():
@@ -94,7 +96,7 @@ def for_prompts(
         for neuron, fit in zip(best, fits, strict=True)
     }
     recipe = recipe_of(f"for {condition}{'' if total else ', by the direct path'}", place, limit)
-    return Bag(run, neurons, recipe, condition, _pairs(everything.take(target)))
+    return Bag(run, neurons, recipe, condition, target)
 
 
 def of_neurons(
@@ -153,21 +155,24 @@ def parse_neurons(text: str, place: int = 0) -> list[Neuron]:
     return [Neuron(place, int(layer), int(neuron)) for layer, neuron in re.findall(one, text, re.IGNORECASE)]
 
 
+def parse_neuron(text: str, place: int = 0) -> Neuron:
+    first, *others = parse_neurons(text, place)
+    if others:
+        raise NeuroncatError(f"give only one, such as 31:12 or L31 N12, not {text!r}")
+    return first
+
+
 def _swing_scores(
     catalog: Catalog, run: Run, place: int, problems: Problems, chosen: np.ndarray
 ) -> tuple[list[Neuron], bool]:
     """The top neurons whose score is positive, highest first; and whether it counts every path to the logits."""
-    at = {"run": run.run, "place": place}
-    sample = catalog.arrays("FROM stored_samples WHERE run = $run AND place = $place ORDER BY a, b", **at)
-    sampled = problems.among(zip(sample["a"].tolist(), sample["b"].tolist(), strict=True))
+    sampled, positions = gradient_sample(catalog, run, place, problems)
     if total := (chosen & sampled).sum() >= FEWEST_GRADIENTS:
-        positions, chosen = sample["position"][chosen[sampled]], chosen & sampled
+        positions, chosen = positions[chosen[sampled]], chosen & sampled
     else:
         query = "SELECT norm_scale FROM predictions WHERE run = $run AND place = $place ORDER BY a, b"
-        scale, columns = (
-            catalog.arrays(query, **at)["norm_scale"][chosen],
-            answer_columns(catalog, run, place)[chosen],
-        )
+        scale = catalog.arrays(query, run=run.run, place=place)["norm_scale"][chosen]
+        columns = answer_columns(catalog, run, place)[chosen]
     means, scores = catalog.neuron_values(run, "fitting_mean", place), dict[Neuron, float]()
     for stack in catalog.grid_stacks(place, run, cells=2**25, prompts=chosen):
         if total:
@@ -220,7 +225,3 @@ def _labelled(
 
 def _among(catalog: Catalog, run: Run) -> str:
     return ", in an extract" if catalog.left_out(run) else ""
-
-
-def _pairs(problems: Problems) -> frozenset[Pair]:
-    return frozenset(zip(problems.a.tolist(), problems.b.tolist(), strict=True))

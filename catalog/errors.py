@@ -1,6 +1,6 @@
 """Errors that a user can act on. The command line shows each as one line."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -41,6 +41,11 @@ def naming_options(name: Callable[[str], str]) -> Iterator[None]:
 def check_count(count: int, of: str, most: int = 10**9) -> None:
     if not 1 <= count <= most:
         raise NeuroncatError(f"{of} must be at least 1 and at most {most:,}, not {count}")
+
+
+def check_choice(given: object, choices: Collection[str], of: str) -> None:
+    if given not in choices:
+        raise NeuroncatError(f"{of} is one of {', '.join(choices)}, not {given!r}")
 
 
 def check_seed(seed: int) -> None:

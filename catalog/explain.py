@@ -20,7 +20,7 @@ from neuroncat.catalog.errors import NeedsModelError, NeuroncatError, check_coun
 from neuroncat.catalog.places import name_places
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows, one_line, printable
-from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.store.runs import Run, for_unit
 from neuroncat.catalog.tasks.asking import find_problem
 from neuroncat.catalog.tasks.task import Problems
 
@@ -96,14 +96,13 @@ class Explanation:
         """
         check_count(count, option("count"))
         columns = [name for name in _COLUMNS if self.live or name != "total"]
-        found = (row for token in self.tokens for row in _token_rows(token, count))
-        rows = Rows(({name: row.get(name) for name in columns} for row in found), columns)
+        rows = Rows(row for token in self.tokens for row in _token_rows(token, count)).select(*columns)
         _add_labels(catalog, self, [row for row in rows if row["part"] == "neuron"])
         return rows
 
     def describe(self, catalog: Catalog, count: int = COUNT) -> str:
         lines = [self.headline, READING_TOTALS if self.live else READING]
-        lines.append(READING_LABELS.replace("neuron", self.run.unit))
+        lines.append(for_unit(READING_LABELS, self.run.unit))
         lines += filter(None, [printable(catalog.left_out(self.run))])
         rows = self.rows(catalog, count)
         for at, token in enumerate(self.tokens):
@@ -112,17 +111,12 @@ class Explanation:
                 lines.append(
                     f"\nThe model went wrong before this token, so it is fed the right {written!r} instead."
                 )
-            rival = (
-                "the average answer token"
-                if token.token == token.right_token
-                else f"the right token, {token.right_token!r}"
-            )
             lines.append(
                 f"\nThe {self.place_names[token.place]} (place {token.place}): {token.token!r} has logit {token.logit:.2f},"
-                f" a lead of {token.lead:.2f} over {rival}"
+                f" a lead of {token.lead:.2f} over {rival_of(token.token, token.right_token)}"
             )
             own = (
-                row | {"part": row["part"].replace("neuron", self.run.unit), "labels": _shortened(row)}
+                row | {"part": for_unit(row["part"], self.run.unit), "labels": _shortened(row)}
                 for row in rows
                 if row["place"] == token.place
             )
@@ -131,17 +125,8 @@ class Explanation:
 
 
 _COLUMNS = (
-    "place",
-    "token",
-    "part",
-    "layer",
-    "index",
-    "activation",
-    "direct_logit",
-    "lead",
-    "total",
-    "labels",
-    "breaks_label",
+    *("place", "token", "part", "layer", "index"),
+    *("activation", "direct_logit", "lead", "total", "labels", "breaks_label"),
 )
 
 
@@ -149,7 +134,7 @@ def explain(catalog: Catalog, text: str, run: RunName = None) -> Explanation:
     """From the stored grids of the top neurons. Raises `NeedsModelError` if they cannot answer."""
     with catalog.session():
         run, problem = find_problem(catalog, text, run)
-        at = {"run": run.run, "a": int(problem.a[0]), "b": int(problem.b[0])}
+        at = {"run": run.run, **problem.operands}
         prompt = catalog.sql("FROM prompts WHERE run = $run AND a = $a AND b = $b", **at)
         if not prompt or not run.linear_writes:
             raise NeedsModelError(f"the stored grids of run {run.run} do not cover {text.strip()!r}")
@@ -223,6 +208,11 @@ def _stored_token(catalog: Catalog, run: Run, prediction: Row, tokens: dict[int,
     logit = prediction["predicted_logit"]
     lead = logit - prediction["mean_answer_logit" if said is right else "answer_logit"]
     return TokenExplanation(prediction["place"], said["token"], right["token"], logit, lead, [neurons])
+
+
+def rival_of(token: str, right_token: str) -> str:
+    """What a predicted token's lead is over."""
+    return "the average answer token" if token == right_token else f"the right token, {right_token!r}"
 
 
 def extremes(values: np.ndarray, count: int) -> np.ndarray:

@@ -23,12 +23,12 @@ def similar(catalog: Catalog, layer: int, neuron: int, place: int = 0, run: RunN
             )
         ]
         if not found:  # its grid was added after the ingest
-            own = _standardised(grid.values[~grid.missing][None])[0]
+            own = standardised(grid.values[~grid.missing][None])[0]
             for stack in catalog.grid_stacks(place, run):
                 found += zip(
                     stack.layer.tolist(),
                     stack.neuron.tolist(),
-                    (_standardised(stack.values) @ own).tolist(),
+                    (standardised(stack.values) @ own).tolist(),
                     strict=True,
                 )
             found = sorted(
@@ -77,7 +77,7 @@ def clusters(
     )
     if len(rows) < 2:
         raise NeuroncatError(f"fewer than two top {run.unit}s at place {place} are explained below {below}")
-    unit = _standardised(catalog.grids(place, run, [(row["layer"], row["neuron"]) for row in rows]).values)
+    unit = standardised(catalog.grids(place, run, [(row["layer"], row["neuron"]) for row in rows]).values)
     likeness = np.abs(unit @ unit.T).clip(max=1)
     tree = linkage(1 - likeness[np.triu_indices(len(rows), 1)], "average")
     found = cut_tree(tree, min(count, len(rows)))[:, 0]
@@ -91,7 +91,8 @@ def clusters(
     return Rows(sorted(members, key=lambda row: (row["cluster"], -row["likeness"])))
 
 
-def _standardised(values: np.ndarray) -> np.ndarray:
+def standardised(values: np.ndarray) -> np.ndarray:
+    """Each row with mean 0 and length 1, so that their products are correlations."""
     centred = values - values[:, :1]  # exactly zero for a constant grid
     centred -= centred.mean(1, keepdims=True)
     centred /= np.sqrt(np.vecdot(centred, centred))[:, None].clip(min=1e-30)

@@ -113,7 +113,7 @@ def reach(catalog: Catalog, heuristic: str, run: RunName = None, place: int = 0)
         if not (rule := catalog.heuristics(run, [heuristic]).get(heuristic)):
             raise NeuroncatError(f"run {run.run} has no heuristic {heuristic!r}")
         problems, _ = catalog.problems(run, place)
-        correct = catalog.matching("correct", run)[catalog.matching(f"len(answer_ids) > {place:d}", run)]
+        correct = catalog.matching("correct", run, place)
     holds = rule.mask(problems)
     return Reach(rule, Grid.of(problems, holds), problems.take(holds), correct[holds])
 

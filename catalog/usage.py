@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from neuroncat.catalog.errors import NeuroncatError, check_count, option
+from neuroncat.catalog.errors import NeuroncatError, check_choice, check_count, option
 from neuroncat.catalog.places import place_names, place_tokens
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows
@@ -26,8 +26,7 @@ def heuristics(
     A row stands for `rules` nearly equal heuristics. The leading ones are also `measured` exactly, beside a control.
     """
     check_count(count, option("count"))
-    if by not in COLUMNS:
-        raise NeuroncatError(f"{option('by')} is heuristic or family, not {by!r}")
+    check_choice(by, COLUMNS, option("by"))
     with catalog.session():
         check_contributions(run := catalog.run(run))
         catalog.check_place(run, place or 0)
@@ -82,3 +81,10 @@ def latest_replay(
             place=place,
         )
         return replay_results(catalog, found[0]["experiment"] if found else "")
+
+
+def replay_at(
+    catalog: Catalog, run: Run, place: int, bag: str | None = None, layers: list[int] | None = None
+) -> Rows:
+    """Only that place's rows."""
+    return Rows(row for row in latest_replay(catalog, run, place, bag, layers) if row["place"] == place)

@@ -153,10 +153,10 @@ def remove_everywhere(connection: Connection, **equal: str) -> None:
         remove(connection, name, **equal)
 
 
-def free_name(name: str, taken: Iterable[str]) -> str:
-    """The name, or the first of name-2, name-3, ... that is not taken."""
+def free_name(name: str, taken: Iterable[str], endings: Iterable[str] = ()) -> str:
+    """The name, or the first of name-2, name-3, ... that is not taken; or the first with one of `endings`."""
     taken = set(taken)
-    endings = ("" if number == 1 else f"-{number}" for number in count(1))
+    endings = endings or ("" if number == 1 else f"-{number}" for number in count(1))
     return next(new for end in endings if (new := name[: MAX_NAME - len(end)] + end) not in taken)
 
 

@@ -23,6 +23,7 @@ from neuroncat.app.commands.options import (
     Seed,
     check_printable,
     open_catalog,
+    save,
     say,
     show,
     show_of_run,
@@ -77,7 +78,7 @@ def create(
     --difference.
     """
     from neuroncat.catalog import compose
-    from neuroncat.catalog.bags import load_bag, save_bag
+    from neuroncat.catalog.bags import load_bag
 
     catalog = open_catalog(db)
     ways = {"where": where, "for": for_, "prompt": prompt, "neurons": neurons}
@@ -95,8 +96,7 @@ def create(
         made = compose.combine(way, [load_bag(catalog, each) for each in names]).narrowed(place, limit)
     if run is not None and catalog.run(run) != made.run:
         raise NeuroncatError(f"these bags belong to run {made.run.run}, not to run {run}")
-    saved = save_bag(catalog, name, made, overwrite)
-    say(f"Saved bag {name}: {len(saved):,} {saved.run.unit}s of run {saved.run.run}.")
+    save(catalog, name, made, overwrite)
 
 
 @bag.command()
@@ -162,12 +162,10 @@ def import_(
     db: Db = DB,
 ) -> None:
     """Read a bag from a file."""
-    from neuroncat.catalog.bags import save_bag
     from neuroncat.catalog.importing import read_bag
 
     catalog = open_catalog(db)
-    saved = save_bag(catalog, name, read_bag(catalog, file, run, place), overwrite)
-    say(f"Saved bag {name}: {len(saved):,} {saved.run.unit}s of run {saved.run.run}.")
+    save(catalog, name, read_bag(catalog, file, run, place), overwrite)
 
 
 @bag.command("list")

@@ -50,9 +50,10 @@ def _edit(how: Literal["add", "remove"], name: str, texts: list[str], place: int
     with catalog.session(write=True):
         old, earlier = load_bag(catalog, name), editing.editions(catalog, name)
         if place is None:
-            neurons = [
-                own for each in neurons for own in [n for n in old.neurons if n[1:] == each[1:]] or [each]
-            ]
+            at_any_place = (
+                [held for held in old.neurons if held[1:] == each[1:]] or [each] for each in neurons
+            )
+            neurons = [neuron for some in at_any_place for neuron in some]
         new = (editing.add_neurons if how == "add" else editing.remove_neurons)(catalog, old, neurons)
         made = editing.editions(catalog, name)[len(earlier) :]
     say(f"Bag {name} had {len(old):,} {old.run.unit}s, and now has {len(new):,}.")
@@ -98,19 +99,11 @@ def note(
     from neuroncat.catalog.neuron_notes import notes_of, set_note
     from neuroncat.catalog.store.rows import Rows
 
-    catalog, named = (
-        open_catalog(db),
-        [each[1:] for each in parse_neurons(neuron)] if neuron is not None else [],
-    )
+    catalog = open_catalog(db)
+    named = [] if neuron is None else [each[1:] for each in parse_neurons(neuron)]
     if text is None:
         notes = [(*key, note) for key, note in notes_of(catalog, run).items() if key in named or not named]
-        columns = ("layer", "neuron", "note")
-        show_of_run(
-            catalog,
-            catalog.run(run),
-            Rows((dict(zip(columns, row, strict=True)) for row in notes), columns),
-            form,
-        )
+        show_of_run(catalog, catalog.run(run), Rows.of(("layer", "neuron", "note"), notes), form)
         return
     if len(named) != 1:
         raise NeuroncatError("a note is on one neuron; for several, make a bag and use `neuroncat bag note`")

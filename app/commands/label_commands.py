@@ -16,7 +16,6 @@ from neuroncat.app.commands.options import (
     open_catalog,
     show_of_run,
 )
-from neuroncat.catalog.errors import NeuroncatError
 
 commands = Typer()
 
@@ -31,14 +30,13 @@ def heuristics(
     db: Db = DB,
 ) -> None:
     """Rank the heuristics by how much they move the answer."""
-    from neuroncat.catalog.store.rows import Rows
     from neuroncat.catalog.usage import heuristics
 
     catalog = open_catalog(db)
     rows, legend = heuristics(catalog, run, place, count, by), legends.HEURISTICS
     if form == Format.table and by == "heuristic":  # in words, and last, since they may be long
         figures = [name for name in rows.columns if name not in ("heuristic", "description")]
-        rows, legend = Rows(rows, [*figures, "description"]), legend + legends.MEASURED
+        rows, legend = rows.select(*figures, "description"), legend + legends.MEASURED
     show_of_run(catalog, catalog.run(run), rows, form, legend)
 
 
@@ -51,14 +49,11 @@ def similar(
     db: Db = DB,
 ) -> None:
     """List the neurons whose activations are most like one's."""
-    from neuroncat.catalog.compose import parse_neurons
+    from neuroncat.catalog.compose import parse_neuron
     from neuroncat.catalog.similar import similar
 
-    first, *others = parse_neurons(neuron)
-    if others:
-        raise NeuroncatError("give one neuron")
     catalog = open_catalog(db)
-    rows = similar(catalog, first.layer, first.neuron, place, run)
+    rows = similar(catalog, *parse_neuron(neuron)[1:], place, run)
     show_of_run(catalog, catalog.run(run), rows, form, legends.SIMILAR)
 
 

@@ -13,6 +13,7 @@ from neuroncat.catalog.store.formats import Tabular, printable
 from neuroncat.catalog.store.paths import DEFAULT_PATH
 
 if TYPE_CHECKING:
+    from neuroncat.catalog.bags import Bag
     from neuroncat.catalog.store.reader import Catalog
     from neuroncat.catalog.store.rows import Rows
     from neuroncat.catalog.store.runs import Run
@@ -94,6 +95,13 @@ def show_of_run(catalog: "Catalog", run: "Run", rows: "Rows", form: str, legend:
 def say(message: str) -> None:
     """For what is not the result."""
     print(printable(message), file=sys.stderr)
+
+
+def save(catalog: "Catalog", name: str, bag: "Bag", overwrite: bool) -> None:
+    from neuroncat.catalog.bags import save_bag
+
+    save_bag(catalog, name, bag, overwrite)
+    say(f"Saved bag {name}: {len(bag):,} {bag.run.unit}s of run {bag.run.run}.")
 
 
 def say_left_out(catalog: "Catalog", run: "Run | None" = None) -> None:

@@ -1,5 +1,6 @@
 """Commands that run the published experiments, and that compare runs."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -136,16 +137,14 @@ def compare(
     It needs no model.
     """
     from neuroncat.catalog.compare import compare
-    from neuroncat.catalog.studies.results import compact
 
     found = compare(open_catalog(db), names, what, place, top, related)
     for note in found.notes:
         say(note)
-    rows = found.rows
-    if form == Format.table and what == "neurons" and len(rows) > LISTED:
-        say(f"These are the {LISTED} that matter most: --format csv gives all {len(rows):,}.")
-        rows = Rows(sorted(rows, key=_weight)[:LISTED])
-    show(compact(rows) if form == Format.table else rows, form)
+    if form == Format.table and what == "neurons" and len(found.rows) > LISTED:
+        say(f"These are the {LISTED} that matter most: --format csv gives all {len(found.rows):,}.")
+        found = replace(found, rows=Rows(sorted(found.rows, key=_weight)[:LISTED]))
+    show(found.table if form == Format.table else found.rows, form)
 
 
 def _weight(row: Row) -> float:

@@ -16,6 +16,7 @@ from neuroncat.app.commands.options import (
     RunOption,
     Seed,
     open_catalog,
+    save,
     say,
     show,
 )
@@ -51,7 +52,7 @@ def trace(
     It gives a small attribution graph, from the operands to the token's logit.
     """
     from neuroncat.app.trace_drawing import trace_svg
-    from neuroncat.catalog.bags import check_bag_name, save_bag
+    from neuroncat.catalog.bags import check_bag_name
     from neuroncat.catalog.store.paths import check_new, write_text
     from neuroncat.catalog.traces.graph_file import neuronpedia_graph
     from neuroncat.catalog.traces.requests import TraceRequest
@@ -89,7 +90,7 @@ def trace(
     if bag is not None:
         unit, members = found.run.unit, found.as_bag(catalog)
         if members:
-            say(f"Saved bag {bag}, with {len(save_bag(catalog, bag, members, overwrite))} {unit}s.")
+            save(catalog, bag, members, overwrite)
         else:
             say(
                 f"Bag {bag} is not saved: the trace has no {unit} where the answer is predicted. Try more --nodes."

@@ -26,8 +26,7 @@ class BoundBag(Bag):
     def rows(self) -> Rows:
         """A row for each neuron, with the labels that brought it in."""
         found = show_bag(self.catalog, self)
-        columns = list(dict.fromkeys(["layer", "neuron", "place", *found.columns]))
-        return Rows(({name: row[name] for name in columns} for row in found), columns)
+        return found.select(*dict.fromkeys(["layer", "neuron", "place", *found.columns]))
 
     def save(self, name: str, overwrite: bool = False) -> "BoundBag":
         """Store it, and give the stored bag. With `overwrite`, a bag of this name gives way, with its results."""

@@ -4,7 +4,7 @@ import streamlit as st
 from markupsafe import Markup
 
 from neuroncat.app import study_figures
-from neuroncat.app.captions import measurement, neuron_name, number, percent
+from neuroncat.app.captions import READING_GRIDS, READING_REPLAY, measurement, neuron_name, number, percent
 from neuroncat.app.pages import cards, jobs, parts
 from neuroncat.app.pages.parts import link, tag, term
 from neuroncat.app.pages.view import View, remembered
@@ -35,21 +35,18 @@ def show(view: View) -> None:
         term("Replay"),
         f" asks whether the rules are enough: it replaces every {view.unit} by what its labels predict.",
     )
-    replays = {place: usage.latest_replay(view.catalog, view.run, place) for place in places}
+    replays = {place: usage.replay_at(view.catalog, view.run, place) for place in places}
     for place, name in places.items():
         left, right = st.columns(2, gap="large")
         with left:
             _carriers(view, place, name)
         with right:
             parts.subject(run=view.run.run, place=place)
-            if rows := [row for row in replays[place] if row["place"] == place]:
+            if rows := replays[place]:
                 parts.chart(study_figures.replay(rows, view.unit), f"Replay of {name}")
             elif place == min(at for at in places if not replays[at]):
                 _offer_replay(view)
-    parts.note(
-        "The pictures have a cell for each prompt, with a running up and b across. A label on the result hands the"
-        " model its answer, so replay can beat the intact model: read it beside the labels that name only the operands.",
-    )
+    parts.note(f"{READING_GRIDS} {READING_REPLAY}")
     if other := twins.twin(view.catalog, view.run):
         _beside_twin(view, other)
 

@@ -7,7 +7,7 @@ from typing import Any, get_args
 import streamlit as st
 
 from neuroncat.app import figures
-from neuroncat.app.captions import number, percent
+from neuroncat.app.captions import READING_ABLATION, number, percent
 from neuroncat.app.pages import address, bag_edits, cards, jobs, parts, saving
 from neuroncat.app.pages.parts import code, link
 from neuroncat.app.pages.view import View
@@ -55,11 +55,7 @@ def show(view: View) -> None:
         done = designs.list_ablations(view.catalog, bag.name)
         left, right = st.columns([3, 2], gap="large")
         with right:
-            parts.chart(
-                figures.coverage(view.catalog, bag, view.fold),
-                "Coverage of the prompts",
-                cell_link=cards.cell_link(view),
-            )
+            cards.grid_chart(view, figures.coverage(view.catalog, bag, view.fold), "Coverage of the prompts")
         with left:
             parts.facts(
                 {
@@ -80,10 +76,7 @@ def show(view: View) -> None:
             view, browse.describe_members(view.catalog, bag, list(bag.neurons)[first : first + GALLERY])
         )
         address.pager(len(bag), GALLERY)
-        parts.section(
-            "Ablation",
-            "If the bag does its job, removing it hurts the matching prompts more than removing either control does.",
-        )
+        parts.section("Ablation", READING_ABLATION)
         _editions(view, bag)
         _results(view, done)
     if not view.read_only:

@@ -6,9 +6,10 @@ from urllib.parse import quote
 
 import streamlit as st
 from markupsafe import Markup
+from plotly.graph_objects import Figure
 
 from neuroncat.app.captions import label_words, neuron_name, strength_and_contribution
-from neuroncat.app.pages.parts import link, tag
+from neuroncat.app.pages.parts import chart, link, tag
 from neuroncat.app.pages.view import View
 from neuroncat.catalog.browsing.browse import grids_of, neurons_in
 from neuroncat.catalog.neuron_notes import notes_of
@@ -35,14 +36,13 @@ def prompt_links(view: View, problems: Problems) -> list[Markup]:
     ]
 
 
-def cell_link(view: View) -> str | None:
-    """For `parts.chart`: where a click on an operand grid leads. A folded cell is many prompts."""
-    if view.fold:
-        return None
-    return (
-        view.link("prompt", token=FIRST_WRONG)
-        + "&prompt="
-        + quote(prompt_words(view, "{y}", "{x}"), safe="{}")
+def grid_chart(view: View, figure: Figure, heading: str) -> None:
+    """A click on a cell opens its prompt, unless the grid is folded, and each cell is many."""
+    asked = quote(prompt_words(view, "{y}", "{x}"), safe="{}")
+    chart(
+        figure,
+        heading,
+        cell_link=None if view.fold else f"{view.link('prompt', token=FIRST_WRONG)}&prompt={asked}",
     )
 
 

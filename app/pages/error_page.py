@@ -30,11 +30,7 @@ def show(view: View) -> None:
         stored = remembered(stored_results, catalog, run.run)
         left, right = st.columns([2, 3], gap="large")
         with left:
-            parts.chart(
-                figures.errors(catalog, place, run, view.fold),
-                "Where it is wrong",
-                cell_link=cards.cell_link(view),
-            )
+            cards.grid_chart(view, figures.errors(catalog, place, run, view.fold), "Where it is wrong")
         with right:
             wrong = misfires.wrong_tokens(catalog, run, place)
             parts.facts(

@@ -97,7 +97,7 @@ def _rule(view: View, heuristic: str, echoes: bool) -> None:
     parts.subject(run=view.run.run, place=view.place, heuristic=heuristic)
     left, right = st.columns([2, 3], gap="large")
     with left:
-        parts.chart(figures.heuristic(reach, view.fold), "Its prompts", cell_link=cards.cell_link(view))
+        cards.grid_chart(view, figures.heuristic(reach, view.fold), "Its prompts")
     with right:
         parts.facts(
             {

@@ -13,7 +13,6 @@ from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog import compose, neuron_notes, summary, survey
 from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.browsing import browse
-from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.heuristics.vocabulary import PLAIN_VARIABLES
 from neuroncat.catalog.places import numbered_place, place_names
 from neuroncat.catalog.portrait import Portrait, answer_weights, elsewhere, portrait, tokens_written
@@ -69,10 +68,7 @@ def _chosen(view: View) -> Neuron:
         icon=":material/search:",
         label_visibility="collapsed",
     )
-    first, *others = compose.parse_neurons(typed, view.place)
-    if others:
-        raise NeuroncatError(f"give one {view.unit}, such as 31:12 or L31 N12")
-    return first
+    return compose.parse_neuron(typed, view.place)
 
 
 def _facts(of: Portrait) -> None:
@@ -101,18 +97,10 @@ def _grids(view: View, of: Portrait) -> None:
             "Click a cell to open its prompt." * (not view.fold),
         )
     with right:
-        parts.chart(
-            figures.predicted(of, centred, view.fold),
-            "What its labels predict",
-            cell_link=cards.cell_link(view),
-        )
+        cards.grid_chart(view, figures.predicted(of, centred, view.fold), "What its labels predict")
     with left:
         if of.grid:
-            parts.chart(
-                figures.activation(of, centred, view.fold),
-                "Measured activation",
-                cell_link=cards.cell_link(view),
-            )
+            cards.grid_chart(view, figures.activation(of, centred, view.fold), "Measured activation")
         else:
             _recording(view, of)
 

@@ -3,7 +3,7 @@
 import streamlit as st
 
 from neuroncat.app import figures
-from neuroncat.app.captions import number, percent
+from neuroncat.app.captions import READING_COVERAGE, number, percent
 from neuroncat.app.pages import account, cards, parts
 from neuroncat.app.pages.parts import code, link, term
 from neuroncat.app.pages.view import View
@@ -24,14 +24,11 @@ def show(view: View) -> None:
     )
     with catalog.session():
         coverage, layers = summary.coverage(catalog, run), dictionaries.fit_table(catalog, run)
-        features = sum(row["features"] for row in layers)
         parts.facts(
             {
                 "Accuracy": percent(run.accuracy),
                 "Prompts": f"{run.prompts:,}",
-                view.unit.title() + "s": f"{features:,}"
-                if features
-                else f"{run.layers} × {run.neurons_per_layer:,}",
+                f"{view.unit.title()}s": dictionaries.unit_count(catalog, run),
                 f"Top labelled, {view.place_name}": percent(coverage[place]["top_labelled"]),
                 f"False-label rate, {view.place_name}": percent(coverage[place]["false_label_rate"]),
             }
@@ -45,22 +42,14 @@ def show(view: View) -> None:
         parts.section("The whole run")
         left, right = st.columns([2, 3], gap="large")
         with left:
-            parts.chart(
-                figures.accuracy(catalog, run, fold=view.fold),
-                "Where it is right",
-                cell_link=cards.cell_link(view),
-            )
+            cards.grid_chart(view, figures.accuracy(catalog, run, fold=view.fold), "Where it is right")
             if not view.fold:
                 parts.note("Click a cell to see how the model got its answer.")
         if not catalog.left_out(run):
             with right:
                 _families(view)
 
-        parts.section(
-            "How far to trust the labels",
-            "Labels are chosen on half of the prompts and scored on the other half. The same is done to shuffled "
-            "activations, where every label is false.",
-        )
+        parts.section("How far to trust the labels", READING_COVERAGE)
         shares = ("accuracy", "top_labelled", "median_explained", "false_label_rate")
         parts.table(
             [

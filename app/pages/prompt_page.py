@@ -123,7 +123,7 @@ def _sum(view: View, explanation: Explanation) -> None:
     with narrow:
         grid = figures.accuracy(view.catalog, view.run, None if explanation.live else explanation.problem)
         in_run = replace(view, fold=None, place=min(view.place, view.run.places - 1))
-        parts.chart(grid, "Pick another prompt", cell_link=cards.cell_link(in_run))
+        cards.grid_chart(in_run, grid, "Pick another prompt")
     if not explanation.live:
         votes = breakdown.votes(view.catalog, explanation, grouped)
         wide, narrow = st.columns([3, 2], gap="large")

@@ -8,7 +8,7 @@ from neuroncat.app.pages.view import View, remembered
 from neuroncat.catalog.compare import Comparison, compare
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows, printable
-from neuroncat.catalog.studies.results import Result, compact, stored_results
+from neuroncat.catalog.studies.results import Result, stored_results
 
 
 def show(view: View) -> None:
@@ -64,8 +64,8 @@ def _comparison(found: Comparison) -> None:
     for note in found.notes:
         parts.note(note)
     if found.rows:
-        parts.chart(study_figures.overlap(found.rows), "Overlap", found.rows)
-        _table(compact(found.rows))
+        parts.chart(study_figures.overlap(found.rows, found.place_names), "Overlap", found.rows)
+        _table(found.table)
 
 
 def _table(rows: Rows) -> None:

@@ -17,7 +17,7 @@ from neuroncat.catalog.places import place_names, readable
 from neuroncat.catalog.portrait import answer_weights, portrait
 from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog
-from neuroncat.catalog.store.rows import Row
+from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.studies.results import stored_results
 from neuroncat.catalog.traces import READING, Trace
@@ -34,14 +34,8 @@ class RunPages:
     """
 
     def __init__(self, site: Website, catalog: Catalog, run: Run, number: int, top: int, alone: bool) -> None:
-        self.site, self.catalog, self.run, self.number, self.top, self.alone = (
-            site,
-            catalog,
-            run,
-            number,
-            top,
-            alone,
-        )
+        self.site, self.catalog, self.run = site, catalog, run
+        self.number, self.alone = number, alone
         self.place_names = place_names(catalog, run)
         self.places = usage.open_places(catalog, run) or {0: f"the {self.place_names[0]}"}
         self.task, self.left_out = catalog.task(run), catalog.left_out(run)
@@ -96,15 +90,8 @@ class RunPages:
             replays=self._replays(None),
         )
 
-    def _replays(self, bag: str | None) -> dict[int, list[Row]]:
-        return {
-            place: [
-                row
-                for row in usage.latest_replay(self.catalog, self.run, place, bag)
-                if row["place"] == place
-            ]
-            for place in self.places
-        }
+    def _replays(self, bag: str | None) -> dict[int, Rows]:
+        return {place: usage.replay_at(self.catalog, self.run, place, bag) for place in self.places}
 
     def _heuristics(self) -> None:
         self._page("heuristics", "Heuristics", carriers=self._carriers)

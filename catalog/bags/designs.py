@@ -9,7 +9,7 @@ import numpy as np
 
 from neuroncat.catalog.bags import Bag, Neuron, applied_run, matches
 from neuroncat.catalog.bags.random_control import control_pool, same_layers
-from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed, option
+from neuroncat.catalog.errors import NeuroncatError, check_choice, check_count, check_seed, option
 from neuroncat.catalog.intervals import wilson
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Rows
@@ -61,8 +61,7 @@ def design(
     """The prompts are held out. `fitting` takes the other half, on which to choose a size."""
     check_seed(seed)
     check_count(sample, option("sample"))
-    if mode not in get_args(Mode):
-        raise NeuroncatError(f"unknown mode {mode!r}: choose from {', '.join(get_args(Mode))}")
+    check_choice(mode, get_args(Mode), option("mode"))
     if (mode in ("clamp", "scale")) != (value is not None) or not np.isfinite(value or 0):
         raise NeuroncatError(f"{option('value')} is a number for the modes clamp and scale, which need one")
     if not bag.neurons:

@@ -26,7 +26,7 @@ from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.schema import tables_with
-from neuroncat.catalog.writer import MAX_NAME, experiments, result_name, update
+from neuroncat.catalog.writer import experiments, free_name, result_name, update
 
 Members = Bag | Iterable[tuple[int, int, int]]  # another bag of the run, or some (place, layer, neuron)
 
@@ -82,9 +82,8 @@ def editions(catalog: Catalog, name: str) -> Rows:
     with catalog.session():
         measured = [row["bag"] for row in experiments(catalog)]
         own = [row for row in list_bags(catalog, editions=True) if row["edited_into"] == name]
-    columns = ["bag", "neurons", "results", "created", "recipe"]
-    counted = (row | {"results": measured.count(row["bag"])} for row in own)
-    return Rows(({key: row[key] for key in columns} for row in counted), columns)
+    counted = Rows(row | {"results": measured.count(row["bag"])} for row in own)
+    return counted.select("bag", "neurons", "results", "created", "recipe")
 
 
 def save_edition(catalog: Catalog, bag: Bag, of: Bag) -> Bag:
@@ -120,9 +119,7 @@ def _edit(catalog: Catalog, bag: Bag, neurons: dict[Neuron, tuple[str, ...]], ho
 
 
 def _edition_name(catalog: Catalog, name: str) -> str:
-    taken = bag_names(catalog, editions=True)
-    suffixes = (f"@{number}" for number in count(1))
-    return next(new for end in suffixes if (new := name[: MAX_NAME - len(end)] + end) not in taken)
+    return free_name(name, bag_names(catalog, editions=True), (f"@{number}" for number in count(1)))
 
 
 def _rename(catalog: Catalog, old: str, new: str, edited_into: str | None) -> None:

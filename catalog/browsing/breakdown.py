@@ -89,8 +89,7 @@ def votes(catalog: Catalog, explanation: Explanation, grouped: Breakdown) -> tup
             "SELECT norm_scale FROM predictions WHERE run = $run AND place = $place AND a = $a AND b = $b",
             run=run.run,
             place=grouped.token.place,
-            a=int(problem.a[0]),
-            b=int(problem.b[0]),
+            **problem.operands,
         )
     weights = weights[:, [token["weight_index"] for token in tokens]]
     scaled = (grouped.member == np.arange(len(grouped.groups))[:, None]) * neurons.activation

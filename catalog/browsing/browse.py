@@ -10,7 +10,7 @@ from sqlalchemy.types import Boolean, Float, Integer
 
 from neuroncat.catalog.bags import Bag, Neuron, recipe_of
 from neuroncat.catalog.browsing.search import HEURISTIC, LAYER, NEURON, Condition, Search, read_search
-from neuroncat.catalog.errors import NeuroncatError, check_count, option
+from neuroncat.catalog.errors import check_choice, check_count, option
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.literals import as_text, listed
 from neuroncat.catalog.store.reader import Catalog
@@ -118,8 +118,7 @@ def find_neurons(
 def _hits(
     catalog: Catalog, wanted: NeuronFilter, order: str, limit: int, offset: int
 ) -> tuple[list[Row], int]:
-    if order not in ORDERS:
-        raise NeuroncatError(f"unknown order {order!r}: choose from {', '.join(ORDERS)}")
+    check_choice(order, ORDERS, "the order")
     search = wanted.searched(catalog)
     key = ORDERS["contribution" if order == "relevance" and not search.matches else order]
     figures: list[Any] = [column(name) for name in ("place", "effect", "explained", "direct_logit")]

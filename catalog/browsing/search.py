@@ -57,8 +57,7 @@ def _read(catalog: Catalog, _stamp: object, run: Run, place: int, text: str) -> 
         having = select(HEURISTIC).select_from(table("heuristic_terms")).where(terms)
         return Search(on_heuristics=(HEURISTIC.in_(having),))
     if problem := _problem(catalog, run, text):
-        a, b = int(problem.a[0]), int(problem.b[0])
-        here = column("run") == run.run, column("a") == a, column("b") == b
+        here = (column(name) == value for name, value in {"run": run.run, **problem.operands}.items())
         holding = select(HEURISTIC).select_from(table("prompt_heuristics")).where(*here)
         return Search(on_labels=(HEURISTIC.in_(holding).self_group() == column("active_inside"),))
     if (wanted := _prompts(catalog, run, place, text)) is not None:
@@ -118,7 +117,7 @@ def _prompts(catalog: Catalog, run: Run, place: int, text: str) -> np.ndarray | 
         if re.search("[<>=]", text):
             raise
         return None
-    return catalog.matching(sql, run)[catalog.matching(f"len(answer_ids) > {place:d}", run)]
+    return catalog.matching(sql, run, place)
 
 
 def _problem(catalog: Catalog, run: Run, text: str) -> Problems | None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 
@@ -17,10 +18,11 @@ from neuroncat.catalog.compare.alignment import (
 from neuroncat.catalog.compare.overlap import head_overlap, neuron_overlap
 from neuroncat.catalog.compare.same_rule import PrimaryLabels, PromptSample
 from neuroncat.catalog.compare.shared_labels import label_overlaps
-from neuroncat.catalog.errors import NeuroncatError, check_count, option
+from neuroncat.catalog.errors import NeuroncatError, check_choice, check_count, option
+from neuroncat.catalog.places import place_names, readable
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row, Rows, html_block, one_line, printable
-from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.store.runs import Run, for_unit
 from neuroncat.catalog.studies.results import NO_GAP, compact
 from neuroncat.catalog.summary import CANNOT_DO_BELOW
 
@@ -31,12 +33,22 @@ EFFECTS = "effect", "held_out_effect"
 class Comparison:
     rows: Rows
     notes: list[str]
+    place_names: Sequence[str] = ()  # none if the runs' places differ in meaning
+    unit: str = "neuron"
+
+    @property
+    def table(self) -> Rows:
+        """The rows, for people to read."""
+        rows = readable(compact(self.rows), self.place_names, self.unit)
+        return Rows(
+            row | {key: for_unit(row[key], self.unit) for key in row.keys() & {"measure"}} for row in rows
+        )
 
     def __repr__(self) -> str:
         return one_line(f"Comparison: {len(self.rows):,} rows and {len(self.notes)} notes")
 
     def _repr_html_(self) -> str:
-        return html_block(*map(printable, self.notes), compact(self.rows))
+        return html_block(*map(printable, self.notes), self.table)
 
 
 def compare(
@@ -68,10 +80,7 @@ def compare(
         if show is None and any(run.untrained for run in runs):
             show = "use"
         show = show or ("timeline" if len(runs) == len(compared) > 2 else "overlap")
-        if show not in ("overlap", "neurons", "timeline", "use", "features"):
-            raise NeuroncatError(
-                f"{option('show')} is overlap, neurons, timeline, use or features, not {show!r}"
-            )
+        check_choice(show, ("overlap", "neurons", "timeline", "use", "features"), option("show"))
         if show != "overlap" and len(runs) < len(compared):
             raise NeuroncatError(
                 f"{option('show')} {show} needs runs: results on a pairs file have no labelled neurons"
@@ -86,12 +95,15 @@ def compare(
             verdict = ": it cannot do its task" if run.accuracy < CANNOT_DO_BELOW else ""
             notes.append(f"{run.run} gets {run.accuracy:.0%} right{verdict}.")
         if runs:
-            notes.append("Echoes of the tokens already written are left out of the heuristics.")
+            notes.append("Labels that only repeat the answer's earlier tokens (echoes) are left out.")
         if show == "overlap":
             if runs:
                 notes.append(
                     f"Shares of heuristics and of effect are the first run's, as found in {compared[-1].name}."
                 )
+            notes.append(
+                "Each overlap lies between `chance` and a `ceiling`, which is a run's agreement with itself."
+            )
             for each in compared[:-1]:
                 named = {"run": each.name} if len(compared) > 2 else {}
                 rows += (
@@ -107,7 +119,9 @@ def compare(
         elif show == "timeline":
             rows += (row for at in places for row in timeline.timeline(catalog, runs, at, top))
             notes.append(f"Each list runs over: {', '.join(run.run for run in runs)}.")
-            notes.append("Even untrained neurons follow some rule, so read `neurons` and `explained` too.")
+            notes.append(
+                f"Even untrained {runs[0].unit}s follow some rule, so read how many follow it, and how well."
+            )
         elif len(runs) == 2 and aligned(catalog, runs[0], runs[1], related):
             rows += _jobs(catalog, runs, places, top, notes)
         else:
@@ -115,7 +129,11 @@ def compare(
                 f"{option('show')} neurons takes two runs of one model or its relatives:"
                 f" if one was trained from the other, pass {option('related')}"
             )
-    return Comparison(Rows(rows), list(dict.fromkeys(notes)))
+        by_place = zip(*(place_names(catalog, run) for run in runs), strict=False)
+        agreed = [each[0] for each in takewhile(lambda each: len(set(each)) == 1, by_place)]
+    return Comparison(
+        Rows(rows), list(dict.fromkeys(notes)), agreed, runs[0].unit if runs and not other_units else "neuron"
+    )
 
 
 def _jobs(
@@ -132,7 +150,7 @@ def _jobs(
             f" where every change is noise, {floor:.0%} are."
         )
     if counts["unknown"]:
-        notes.append("Unknown: the second run could not have given that neuron that label.")
+        notes.append(f"Unknown: the second run could not have given that {runs[0].unit} that label.")
     return rows
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from neuroncat.catalog import dictionaries, usage
 from neuroncat.catalog.errors import NeuroncatError, option
+from neuroncat.catalog.similar import standardised
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row
 from neuroncat.catalog.store.runs import Run
@@ -46,9 +47,7 @@ def side_by_side(
                 layers=layers,
             )
             some = None if layers == dictionaries.unit_layers(catalog, run) else layers
-            rows = [
-                row for row in usage.latest_replay(catalog, run, place, layers=some) if row["place"] == place
-            ]
+            rows = usage.replay_at(catalog, run, place, layers=some)
             if not rows:
                 notes.append(f"For its empty cells, replay {run.run} with {option('layers')} {listed}.")
             yield {"place": place, "run": run.run, **figures, **_replayed(catalog, run, place, layers, rows)}
@@ -126,5 +125,4 @@ def _top(catalog: Catalog, run: Run, place: int, layers: list[int]) -> tuple[lis
         stack = catalog.grids(place, run, [(layer, row["neuron"]) for row in rows if row["layer"] == layer])
         found |= dict(zip(zip(stack.layer, stack.neuron, strict=True), stack.values[:, some], strict=True))
     grids = np.array([found[row["layer"], row["neuron"]] for row in rows], np.float32).reshape(-1, len(some))
-    grids = (grids - grids.mean(1, keepdims=True)) * (np.ptp(grids, axis=1, keepdims=True) > 0)
-    return list(rows), grids / np.linalg.norm(grids, axis=1, keepdims=True).clip(min=1e-20)
+    return list(rows), standardised(grids)

@@ -12,21 +12,18 @@ from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.studies.results import list_studies, read_settings
 
 SETTINGS = (
-    "model",
-    "revision",
-    "adapter",
-    "dictionary",
-    "operator",
-    "operand_lo",
-    "operand_hi",
-    "template",
-    "chat",
-    "dtype",
-    "top",
-    "seed",
-    "start_token",
-    "untrained",
-    "method",
+    *(
+        "model",
+        "revision",
+        "adapter",
+        "dictionary",
+        "operator",
+        "operand_lo",
+        "operand_hi",
+        "template",
+        "chat",
+    ),
+    *("dtype", "top", "seed", "start_token", "untrained", "method"),
 )
 RELATED = 0.3  # the least correlation of two runs' neurons, and
 RELATED_SIGMAS = 5.0  # how far it must stand above that of unrelated models

@@ -36,8 +36,7 @@ def use_of_labels(catalog: Catalog, runs: Sequence[Run]) -> Rows:
         for place in usage.open_places(catalog, run):
             leading = usage.heuristics(catalog, run, place, count=10)
             replayed = {
-                (row["place"], row["arm"], row["labels"]): row["accuracy"]
-                for row in usage.latest_replay(catalog, run, place)
+                (row["arm"], row["labels"]): row["accuracy"] for row in usage.replay_at(catalog, run, place)
             }
             rows.append(
                 {
@@ -45,7 +44,7 @@ def use_of_labels(catalog: Catalog, runs: Sequence[Run]) -> Rows:
                     "run": run.run,
                     **{key: coverage[place][key] for key in ("accuracy", "top_labelled", "median_explained")},
                     "contribution": sum(row["held_out_contribution"] or 0 for row in leading),
-                    "replay": replayed.get((place, "labels", None)),
+                    "replay": replayed.get(("labels", None)),
                 }
             )
     return Rows(sorted(rows, key=lambda row: row["place"]))

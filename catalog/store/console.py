@@ -63,8 +63,7 @@ def query(catalog: Catalog, text: str, limits: Limits = LIMITS) -> tuple[Rows, b
     if isinstance(answer, dict):
         raise (QueryError if answer["of_query"] else NeuroncatError)(answer["error"])
     columns, rows = answer
-    kept = (dict(zip(columns, row, strict=True)) for row in rows[: limits.rows])
-    return Rows(kept, columns), len(rows) > limits.rows
+    return Rows.of(columns, rows[: limits.rows]), len(rows) > limits.rows
 
 
 def try_condition(catalog: Catalog, condition: str, view: str, run: str) -> None:

@@ -91,15 +91,15 @@ class Catalog(Database):
         )
         return np.column_stack([*found.values()])[:, 1:]
 
-    def matching(self, condition: str, run: RunName = None) -> np.ndarray:
-        """Which of `problems(run)` meet a condition: a phrase such as "ends in 3", or SQL on `prompts`."""
+    def matching(self, condition: str, run: RunName = None, place: int = 0) -> np.ndarray:
+        """Which of `problems(run, place)` meet a condition: a phrase such as "ends in 3", or SQL on `prompts`."""
         sql = phrases.as_sql(condition, self.task(run := self.run(run)))
-        query = f"SELECT coalesce(({sql}\n), false) AS holds FROM prompts WHERE run = $run ORDER BY a, b"
+        query = f"SELECT coalesce(({sql}\n), false) AS holds, len(answer_ids) AS length FROM prompts WHERE run = $run"
         with self.using_condition(sql, "prompts", condition):
-            found = self.arrays(query, run=run.run)["holds"]
-        if len(found) != run.prompts:
+            found = self.arrays(f"{query} ORDER BY a, b", run=run.run)
+        if len(found["holds"]) != run.prompts:
             raise NeuroncatError(f"{condition!r} is not a condition on each prompt by itself")
-        return found
+        return found["holds"][found["length"] > place]
 
     @contextmanager
     def using_condition(self, sql: str, view: str, typed: str) -> Iterator[None]:

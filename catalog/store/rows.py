@@ -25,6 +25,14 @@ class Rows(list[Row], Tabular):
         super().__init__(rows)
         self.columns = list(dict.fromkeys(key for row in self for key in row) if columns is None else columns)
 
+    @classmethod
+    def of(cls, columns: Sequence[str], values: Iterable[Sequence[Any]]) -> "Rows":
+        return cls((dict(zip(columns, row, strict=True)) for row in values), columns)
+
+    def select(self, *columns: str) -> "Rows":
+        """Only these columns, in this order."""
+        return self.of(columns, ([row.get(column) for column in columns] for row in self))
+
     def frame(self) -> "pd.DataFrame":
         import pandas as pd
 

@@ -7,6 +7,7 @@ from neuroncat.catalog.store.literals import listed
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.tasks.task import Problems
 
 
 def weights_on_answers(catalog: Catalog, run: Run, layer: np.ndarray, neuron: np.ndarray) -> np.ndarray:
@@ -23,10 +24,20 @@ def weights_on_answers(catalog: Catalog, run: Run, layer: np.ndarray, neuron: np
     return np.stack(list(found))
 
 
+def gradient_sample(
+    catalog: Catalog, run: Run, place: int, problems: Problems
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which of the place's problems have stored gradients, and the column of each of those."""
+    found = catalog.arrays(
+        "FROM stored_samples WHERE run = $run AND place = $place ORDER BY a, b", run=run.run, place=place
+    )
+    return problems.among(Problems(problems.task, found["a"], found["b"]).pairs), found["position"]
+
+
 def sampled_gradients(
     catalog: Catalog, run: Run, place: int, layer: np.ndarray, neuron: np.ndarray
 ) -> np.ndarray:
-    """[top neurons, sampled prompts]. A prompt's column is its `position` in `stored_samples`."""
+    """[top neurons, sampled prompts]"""
     found = catalog.arrays(
         f"SELECT gradients FROM stored_gradients JOIN {listed('layer, neuron', np.c_[layer, neuron])} USING (layer, neuron)"
         " WHERE run = $run AND place = $place ORDER BY position",

@@ -16,6 +16,7 @@ from neuroncat.catalog.bags import Neuron
 from neuroncat.catalog.heuristics.labels import Fit, Label
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.runs import Run
+from neuroncat.catalog.store.weights import gradient_sample
 from neuroncat.catalog.tasks.task import Problems
 
 
@@ -65,19 +66,18 @@ def suspects(catalog: Catalog, run: Run, place: int, wrong: np.ndarray, right: n
 
 
 def _labelled(catalog: Catalog, run: Run, place: int) -> dict[Neuron, Suspect]:
-    here = "WHERE run = $run AND place = $place"
-    sample = catalog.arrays(f"FROM stored_samples {here} ORDER BY a, b", run=run.run, place=place)
-    stored = catalog.arrays(f"FROM stored_gradients {here}", run=run.run, place=place)
+    stored = catalog.arrays(
+        "FROM stored_gradients WHERE run = $run AND place = $place", run=run.run, place=place
+    )
     problems, _ = catalog.problems(run, place)
-    sampled = problems.take(problems.among(zip(sample["a"].tolist(), sample["b"].tolist(), strict=True)))
+    in_sample, columns = gradient_sample(catalog, run, place, problems)
+    sampled = problems.take(in_sample)
     neurons = [Neuron(place, *pair) for pair in np.c_[stored["layer"], stored["neuron"]].tolist()]
     found = {}
     for neuron, fit, gradients in zip(neurons, catalog.fits(run, neurons), stored["gradients"], strict=True):
         if fit.real:
             side = fit.real[0].active(sampled)
             # A side with no sampled prompt counts as costing nothing.
-            means = np.bincount(side, gradients[sample["position"]], 2) / np.bincount(side, minlength=2).clip(
-                1
-            )
+            means = np.bincount(side, gradients[columns], 2) / np.bincount(side, minlength=2).clip(1)
             found[neuron] = Suspect(neuron, fit, (means[0], means[1]))
     return found

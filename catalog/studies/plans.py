@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed, option
+from neuroncat.catalog.errors import NeuroncatError, check_choice, check_count, check_seed, option
 
 Head = tuple[int, int]
 SAMPLE = 64
@@ -124,10 +124,7 @@ class Options:
         if self.top is not None:
             check_count(self.top, option("top"))
         for name, choices in (("to", TARGETS), ("senders", ("heads", "mlps")), ("mode", ("zero", "mean"))):
-            if getattr(self, name) not in choices:
-                raise NeuroncatError(
-                    f"{option(name)} is one of {', '.join(choices)}, not {getattr(self, name)!r}"
-                )
+            check_choice(getattr(self, name), choices, option(name))
 
 
 @dataclass(frozen=True)

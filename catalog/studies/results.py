@@ -77,8 +77,9 @@ class Result:
             top, drawn = ([row for row in effects if row["arm"] == arm] for arm in ("top", "random"))
             top, drawn = (sorted(rows, key=lambda row: -abs(row["effect"])) for rows in (top, drawn))
             kept = sorted(top[:SHOWN], key=lambda row: -row["effect"]) + drawn[:1]
-            shown = ("layer", "head", "position", "arm", "effect", "low", "high", "share")
-            return _trimmed([{name: row[name] for name in shown} for row in kept])
+            return _trimmed(
+                Rows(kept).select("layer", "head", "position", "arm", "effect", "low", "high", "share")
+            )
         rows = self.rows
         if self.study.name == "probes" and rows:
             layers = np.linspace(0, max(row["layer"] for row in rows), 9).round()
@@ -151,9 +152,8 @@ def compact(rows: Rows) -> Rows:
     return Rows(map(cells, rows))
 
 
-def _trimmed(rows: list[Row]) -> Rows:
-    used = [name for name in Rows(rows).columns if any(row[name] is not None for row in rows)]
-    return Rows(({name: row[name] for name in used} for row in rows), used)
+def _trimmed(rows: Rows) -> Rows:
+    return rows.select(*(name for name in rows.columns if any(row[name] is not None for row in rows)))
 
 
 def read_settings(text: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from neuroncat.catalog.errors import NeuroncatError, option
+from neuroncat.catalog.errors import check_choice, option
 from neuroncat.catalog.store.grids import Grid
 
 Fold = Literal["last digit", "last two digits", "size"]
@@ -18,8 +18,7 @@ def folded(grid: Grid, fold: Fold | None) -> Grid:
     """An axis of words stays as it is. A folded axis has each group's ending, or its least value, as codes."""
     if fold is None:
         return grid
-    if fold not in get_args(Fold):
-        raise NeuroncatError(f"{option('fold')} is one of {', '.join(get_args(Fold))}, not {fold!r}")
+    check_choice(fold, get_args(Fold), option("fold"))
     (a, a_names, rows), (b, b_names, columns) = (
         _groups(codes, texts, fold) for codes, texts in zip((grid.a, grid.b), grid.texts, strict=True)
     )

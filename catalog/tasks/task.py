@@ -113,6 +113,15 @@ class Problems:
         results = None if self.off_grid is None else self.off_grid[which]
         return type(self)(self.task, self.a[which], self.b[which], results)
 
+    @property
+    def pairs(self) -> frozenset[tuple[int, int]]:
+        return frozenset(zip(self.a.tolist(), self.b.tolist(), strict=True))
+
+    @property
+    def operands(self) -> dict[str, int]:
+        """Of a single problem, as the parameters of a query."""
+        return {"a": self.a.item(), "b": self.b.item()}
+
     def among(self, pairs: Iterable[tuple[int, int]]) -> np.ndarray:
         """Which of the problems are these (a, b)."""
         return np.isin((self.a << 32) + self.b, [(a << 32) + b for a, b in pairs])

@@ -8,6 +8,7 @@ from typing import Literal, Self
 from neuroncat.catalog.bags import Bag, Neuron
 from neuroncat.catalog.compose import of_neurons
 from neuroncat.catalog.errors import NeuroncatError
+from neuroncat.catalog.explain import rival_of
 from neuroncat.catalog.places import place_names
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row, Rows, one_line, printable
@@ -125,7 +126,7 @@ class Trace:
 
     @property
     def rival(self) -> str:
-        return "the average answer token" if self.is_right else f"the right token, {self.right_token!r}"
+        return rival_of(self.token, self.right_token)
 
     @property
     def headline(self) -> str:

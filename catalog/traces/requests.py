@@ -35,7 +35,7 @@ class TraceRequest:
                 "SELECT predicted_id = answer_id AS is_right FROM predictions"
                 " WHERE run = $run AND a = $a AND b = $b ORDER BY place",
                 run=run.run,
-                **request.operands,
+                **problem.operands,
             )["is_right"].tolist()
         catalog.check_place(run, place or 0)
         return request.settled(right) if right else request
@@ -48,13 +48,9 @@ class TraceRequest:
         return replace(self, place=max(wrong, default=0) if self.place is None else self.place)
 
     @property
-    def operands(self) -> dict[str, int]:
-        return {"a": int(self.problem.a[0]), "b": int(self.problem.b[0])}
-
-    @property
     def experiment(self) -> str:
         return identity_of(
-            {"trace": [self.run.identity, self.operands, self.place, self.size, self.seed, METHOD]}
+            {"trace": [self.run.identity, self.problem.operands, self.place, self.size, self.seed, METHOD]}
         )[:12]
 
     def stored(self, catalog: Catalog) -> Trace | None:
@@ -76,6 +72,6 @@ def latest_trace(catalog: Catalog, text: str, run: RunName = None, place: int | 
     with catalog.session():
         request = TraceRequest.of(catalog, text, run, place)
         for row in list_traces(catalog, request.run):
-            if request.operands.items() <= row.items() and request.place in (None, row["place"]):
+            if request.problem.operands.items() <= row.items() and request.place in (None, row["place"]):
                 return Trace.load(catalog, row["experiment"])
     return None

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from neuroncat.catalog.bags import Bag, Neuron, applied_run, saved_bag
-from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed, option
+from neuroncat.catalog.errors import NeuroncatError, check_choice, check_count, check_seed, option
 from neuroncat.catalog.intervals import wilson
 from neuroncat.catalog.places import place_names
 from neuroncat.catalog.rescue import save_result
@@ -54,10 +54,9 @@ def steer(
     check_can_store(catalog.path)
     check_seed(seed)
     check_count(sample, option("sample"))
-    if mode not in ("clamp", "shift") or not np.isfinite(scale) or not np.size(to):
-        raise NeuroncatError(
-            f"{option('mode')} is clamp or shift, {option('scale')} a number, and {option('to')} a value"
-        )
+    check_choice(mode, ("clamp", "shift"), option("mode"))
+    if not np.isfinite(scale) or not np.size(to):
+        raise NeuroncatError(f"{option('scale')} takes a number, and {option('to')} a value")
     bag = saved_bag(catalog, bag)
     run = applied_run(catalog, bag, run)
     subject = Subject.of(catalog, run, subject, model, device)

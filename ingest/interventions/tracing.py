@@ -118,7 +118,7 @@ def _measured(subject: Subject, runner: Runner, request: TraceRequest, prompts: 
     links += [(names[part], LOGIT, weight) for part, weight in to_lead if not part.back]
     fed = effects.prompts.tokens[0, : effects.prompts.lengths[0]]
     *tokens, right_token, token = token_texts(runner.network.tokenizer, np.append(fed, said))
-    about = {"prompt": request.problem.questions()[0], **request.operands, "place": request.place}
+    about = {"prompt": request.problem.questions()[0], **request.problem.operands, "place": request.place}
     about |= {"tokens": tokens, "token": token, "right_token": right_token, "lead": lead}
     return {
         "traces": [about | {"size": request.size, "seed": request.seed, "created": now()}],

@@ -24,6 +24,7 @@ from neuroncat.ingest.prompts.tokens import Prompts
 
 Findings = dict[str, list[Row]]  # a study's rows, by table
 NO_DIFFERENCE = "one answer's tokens begin the other's, so no logit tells them apart"
+NO_GROUPS = "this study needs token groups: add a column that names a span of each prompt"
 FEWEST_RIGHT = 20  # with fewer right answers in a half, a study uses wrong ones too
 
 

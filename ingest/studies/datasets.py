@@ -155,7 +155,7 @@ def _draw(context: Context, variant: Variant) -> tuple[Problems, Problems]:
         problems = Problems(task, a, b).take(task.defined.flat[cells])
     else:
         problems = problems_beyond(task, a, b) or fitting.take(slice(0))
-    seen = problems.among(zip(fitting.a, fitting.b, strict=True)) & (task.name == fitting.task.name)
+    seen = problems.among(fitting.pairs) & (task.name == fitting.task.name)
     judged = np.flatnonzero(~seen)[: min(sample, len(problems) * 2 // 3)]
     if not len(judged):
         raise NeuroncatError("it has too few problems")

@@ -29,7 +29,7 @@ from neuroncat.ingest.labels.rules import Rulebook
 from neuroncat.ingest.model.network import UnservedError
 from neuroncat.ingest.prompts.tokens import Prompts
 from neuroncat.ingest.studies.context import Context, Findings
-from neuroncat.ingest.studies.estimates import contrast, figure, mean
+from neuroncat.ingest.studies.estimates import arms_of, contrast, figure, mean
 
 FEWEST = 10  # wrong tokens, and right ones, in each half
 MOST_RANKING = 2000  # prompts of each kind, on which the neurons are ranked
@@ -156,7 +156,7 @@ class Diagnosis:
         by_case = np.split(right, np.cumsum([len(which) for which in cases.values()])[:-1], axis=1)
         for turn, arm in enumerate(arms):
             for case, outcomes in zip(cases, by_case, strict=True):
-                yield contrast(REPAIRED, outcomes[[0, 2 * turn + 1, 2 * turn + 2]], cases=case, **arm)
+                yield contrast(REPAIRED, arms_of(outcomes, turn), cases=case, **arm)
 
     def _setting(self, prompts: Prompts, neurons: list[Neuron], silence: bool) -> Treatment:
         """Of prompts that are cut after this place, so that it is their place 0."""

@@ -16,6 +16,9 @@ class Estimate(NamedTuple):
     low: float | None = None
     high: float | None = None
 
+    def columns(self, name: str) -> Row:
+        return {name: self.value, "low": self.low, "high": self.high}
+
 
 def mean(values: np.ndarray) -> Estimate:
     """With Student's interval, or Wilson's for booleans."""
@@ -45,6 +48,11 @@ def contrast(measure: str, scores: np.ndarray, **columns: Any) -> Row:
     """The same, from scores [3, prompts]: with no intervention, with it, and with its control."""
     intact, treated, control = map(mean, scores)
     return figure(measure, scores.shape[1], treated, control, intact=intact.value, **columns)
+
+
+def arms_of(scores: np.ndarray, turn: int) -> np.ndarray:
+    """For `contrast`, from scores under treatments that are each followed by their control."""
+    return scores[[0, 2 * turn + 1, 2 * turn + 2]]
 
 
 def _around(value: float, terms: np.ndarray) -> Estimate:

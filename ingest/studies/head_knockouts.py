@@ -11,7 +11,7 @@ from neuroncat.ingest.interventions.edits import swap
 from neuroncat.ingest.prompts.scoring import Answers
 from neuroncat.ingest.studies.context import Context, Findings, head_names
 from neuroncat.ingest.studies.datasets import Dataset, related_datasets, unrelated_text
-from neuroncat.ingest.studies.estimates import FALL, contrast
+from neuroncat.ingest.studies.estimates import FALL, arms_of, contrast
 from neuroncat.ingest.studies.patching import key_heads
 
 NOTABLE_FLOOR = 0.1
@@ -25,7 +25,7 @@ def head_knockout(context: Context) -> Findings:
     if text := unrelated_text(context):
         found["accuracy", text.name] = _knock_out(context, text, heads, sizes).correct(context.tokenizer)
     rows = [
-        contrast(measure, scores[[0, 2 * size - 1, 2 * size]], condition=name, size=size)
+        contrast(measure, arms_of(scores, size - 1), condition=name, size=size)
         for (measure, name), scores in found.items()
         for size in sizes
     ]

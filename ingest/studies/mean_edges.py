@@ -25,10 +25,8 @@ def edges(context: Context) -> Findings:
     sample = context.options.sample
     for place in range(context.subject.run.places):
         # Only a ranking is taken from the fitting prompts, so fewer will do.
-        fitting, held_out = (
-            _effects(context, place, False, -(-sample // 4)),
-            _effects(context, place, True, sample),
-        )
+        fitting = _effects(context, place, False, -(-sample // 4))
+        held_out = _effects(context, place, True, sample)
         if not (fitting and held_out):
             context.note(
                 f"The {context.place_name(place)} is left out: too few of its prompts differ in their token."
@@ -49,7 +47,7 @@ def edges(context: Context) -> Findings:
 def _effects(context: Context, place: int, held_out: bool, count: int) -> Effects | None:
     subject, problems = context.subject, context.problems(held_out)
     having = subject.catalog.problems(subject.run, place)[0]
-    problems = problems.take(problems.among(zip(having.a.tolist(), having.b.tolist(), strict=True)))
+    problems = problems.take(problems.among(having.pairs))
     if not len(problems):
         return None
     prompts = subject.prompts(problems.take(slice(count)))
@@ -76,15 +74,12 @@ def _rows(among: DirectEdges) -> Iterator[Row]:
         about = {"kind": KINDS[part.site.kind], "layer": part.site.layer, "number": part.number}
         return {side: _name(part)} | {f"{side}_{key}": value for key, value in about.items()}
 
-    def weighed(falls: np.ndarray) -> Row:
-        return dict(zip(("weight", "low", "high"), mean(falls), strict=True))
-
     estimates = among.estimates()
     for source, target in np.argwhere(among.possible):
         ends = end("source", among.sources[source]) | end("target", among.targets[target])
-        yield ends | weighed(estimates[source, target])
+        yield ends | mean(estimates[source, target]).columns("weight")
     for part, falls in zip(among.sources, among.to_lead, strict=True):
-        yield end("source", part) | {"target": LOGIT, "target_kind": LOGIT} | weighed(falls)
+        yield end("source", part) | {"target": LOGIT, "target_kind": LOGIT} | mean(falls).columns("weight")
 
 
 def _patched(context: Context, fitting: Effects, among: DirectEdges) -> Iterator[Row]:

@@ -11,7 +11,7 @@ from neuroncat.ingest.interventions.edits import Treatment, knockout
 from neuroncat.ingest.model.network import UnservedError
 from neuroncat.ingest.prompts.tokens import Prompts
 from neuroncat.ingest.studies.context import Context, Findings
-from neuroncat.ingest.studies.estimates import contrast
+from neuroncat.ingest.studies.estimates import arms_of, contrast
 from neuroncat.ingest.studies.labelled import Labelled, neuron_column
 
 HEURISTICS = 10
@@ -87,9 +87,7 @@ def by_prompt(context: Context) -> Findings:
 
     arms = (side & (turn <= available.clip(max=size)) for size in sizes for side in (matching, ~matching))
     correct = context.treat(prompts, map(treatment, arms), 2 * len(sizes)).correct(context.tokenizer)
-    rows = [
-        contrast("accuracy", correct[[0, 2 * at + 1, 2 * at + 2]], size=size) for at, size in enumerate(sizes)
-    ]
+    rows = [contrast("accuracy", arms_of(correct, at), size=size) for at, size in enumerate(sizes)]
     return {"study_results": rows}
 
 

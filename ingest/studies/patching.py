@@ -192,7 +192,7 @@ def _effects(context: Context, fitting: Patcher, held_out: Patcher, count: int) 
         return {
             **component._asdict(),
             "arm": arms.get(component, "estimated"),
-            **dict(zip(("effect", "low", "high"), mean(effects), strict=True)),
+            **mean(effects).columns("effect"),
             "share": ratio(effects, gap).value,
             "paper_effect": _paper_effect(answers, turn) if turn else None,
             "estimate": screened[component],

@@ -7,8 +7,8 @@ from neuroncat.ingest.interventions.activations import sites
 from neuroncat.ingest.interventions.edits import Treatment, swap
 from neuroncat.ingest.model.network import Network, UnservedError
 from neuroncat.ingest.prompts.tokens import Prompts
-from neuroncat.ingest.studies.context import Context, Findings
-from neuroncat.ingest.studies.estimates import FALL, contrast
+from neuroncat.ingest.studies.context import NO_GROUPS, Context, Findings
+from neuroncat.ingest.studies.estimates import FALL, arms_of, contrast
 from neuroncat.ingest.studies.head_knockouts import chosen_heads
 
 HIDDEN = -1e4  # added to a score: softmax makes it nothing, and it still fits float16
@@ -18,7 +18,7 @@ def redirect(context: Context) -> Findings:
     prompts = context.halves[1].prompts
     groups = {name: mask for at, name in enumerate(prompts.groups) if (mask := prompts.group == at).any()}
     if not groups:
-        raise UnservedError("this study needs token groups: add a column that names a span of each prompt")
+        raise UnservedError(NO_GROUPS)
     heads = chosen_heads(context)
     arms = context.head_mask(heads), context.random_ranks(len(prompts), apart_from=heads) < len(heads)
     trials = [(verb, name) for verb in ("block", "force") for name in groups]
@@ -29,11 +29,7 @@ def redirect(context: Context) -> Findings:
     )
     answers = context.treat(prompts, treatments, 2 * len(trials))
     rows = [
-        contrast(
-            measure,
-            found[[0, 2 * turn + 1, 2 * turn + 2]][:, groups[name].any(1)],
-            condition=f"{verb} {name}",
-        )
+        contrast(measure, arms_of(found, turn)[:, groups[name].any(1)], condition=f"{verb} {name}")
         for measure, found in (("accuracy", answers.correct(context.tokenizer)), (FALL, answers.falls))
         for turn, (verb, name) in enumerate(trials)
     ]

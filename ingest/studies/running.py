@@ -34,7 +34,7 @@ from neuroncat.ingest.studies import (
     redirecting,
     sources,
 )
-from neuroncat.ingest.studies.context import Context, Findings, halves_of
+from neuroncat.ingest.studies.context import NO_GROUPS, Context, Findings, halves_of
 
 METHODS: dict[str, Callable[[Context], Findings]] = {
     "patching": patching.activation_patching,
@@ -188,9 +188,7 @@ class StudySeries:
                 f"neuroncat 0.2.0 made run {run.run}, so it has no gradients: ingest the model again"
             )
         if name in ("sources", "attention") and self.pairs_file and not self.pairs_file.groups:
-            raise UnservedError(
-                "this study needs token groups: add a column that names a span of each prompt"
-            )
+            raise UnservedError(NO_GROUPS)
 
     @contextmanager
     def _running(self, plan: Plan) -> Iterator[Runner]:

@@ -17,7 +17,7 @@ from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.direct import DirectPath, check_direct_path
 from neuroncat.ingest.model.network import Site, UnservedError
 from neuroncat.ingest.prompts.tokens import Prompts
-from neuroncat.ingest.studies.context import Context, Findings, every_head
+from neuroncat.ingest.studies.context import NO_GROUPS, Context, Findings, every_head
 from neuroncat.ingest.studies.estimates import Estimate, figure, mean, ratio
 
 DOMINANCE = 3.0  # a head is one source's if that gives this many times as much as any other
@@ -42,7 +42,7 @@ def _sources(context: Context) -> Findings:
     check_direct_path(context.runner.readout)
     fitting, prompts = (half.prompts.without_stop() for half in context.halves)
     if not prompts.groups:
-        raise UnservedError("this study needs token groups: add a column that names a span of each prompt")
+        raise UnservedError(NO_GROUPS)
     names, heads = [*prompts.groups, "rest"], every_head(context.network)
     strength = np.abs(split(context.runner, fitting).direct.mean(0))
     second, first = np.moveaxis(np.sort(strength)[..., -2:], -1, 0)
@@ -56,7 +56,7 @@ def _sources(context: Context) -> Findings:
     by_head = [
         {"layer": layer, "head": head, "class": str(classes[layer, head]), "source": name}
         | {"attention": float(found.attention[:, layer, head, at].mean())}
-        | dict(zip(("direct_logit", "low", "high"), mean(found.direct[:, layer, head, at]), strict=True))
+        | mean(found.direct[:, layer, head, at]).columns("direct_logit")
         for layer, head in heads
         for at, name in enumerate(names)
     ]
