@@ -29,19 +29,19 @@ def figures(result: Result) -> Figures:
         }
     if any(row["layer"] is not None for row in rows):
         return {
-            f"The {result.place_names[place]}": _by_layer(own)
-            for place, own in _grouped(rows, "place").items()
+            f"The {result.place_names[place]}": _by_layer(group)
+            for place, group in _grouped(rows, "place").items()
         }
     drawn: Figures = {}
-    for measure, own in _grouped(rows, "measure").items():
-        series = _grouped(own, "condition")
+    for measure, group in _grouped(rows, "measure").items():
+        series = _grouped(group, "condition")
         if all(len({row["size"] for row in some} - {None}) == len(some) > 1 for some in series.values()):
             drawn |= {
                 measure.capitalize() + (f": {name}" if name else ""): _by_size(some)
                 for name, some in series.items()
             }
         else:
-            drawn[for_unit(measure, result.unit).capitalize()] = _by_condition(own, result.place_names)
+            drawn[for_unit(measure, result.unit).capitalize()] = _by_condition(group, result.place_names)
     if sources := result.tables["head_sources"]:
         drawn["The strongest heads, by source"] = _sources(sources)
     return drawn
@@ -92,8 +92,8 @@ def _patching(effects: list[Row], strongest: list[Row]) -> Figures:
         return _label(part, row["position"])
 
     traces = [
-        _dots(arm, list(map(name, own)), own, ("effect", "low", "high"), RED if arm == "top" else SKY)
-        for arm, own in _grouped(strongest, "arm").items()
+        _dots(arm, list(map(name, group)), group, ("effect", "low", "high"), RED if arm == "top" else SKY)
+        for arm, group in _grouped(strongest, "arm").items()
     ]
     drawn = {"Patched exactly": _listing(traces, "fall in logit difference", len(strongest))}
     heads, mlps = ([row for row in effects if (row["head"] is None) == is_mlp] for is_mlp in (False, True))
@@ -121,7 +121,8 @@ def _map(effects: list[Row], across: str) -> go.Figure:
 def _by_layer(rows: list[Row]) -> go.Figure:
     series = list(_grouped(rows, "condition").items())
     traces = [
-        _line(name, own, "layer", VALUE, colour) for (name, own), colour in zip(series, PALETTE, strict=False)
+        _line(name, group, "layer", VALUE, colour)
+        for (name, group), colour in zip(series, PALETTE, strict=False)
     ]
     traces.append(_line("shuffled labels", series[-1][1], "layer", CONTROL, GREY))
     return plots.figure(traces, "after layer", "accuracy", 380)
@@ -153,7 +154,7 @@ def _sources(rows: list[Row]) -> go.Figure:
     heads = _grouped(({**row, "name": f"{row['layer']}.{row['head']}"} for row in rows), "name")
     top = sorted(heads, key=lambda head: -sum(abs(row["direct_logit"]) for row in heads[head]))[:SHOWN]
     by_source = _grouped((row for head in top for row in heads[head]), "source")
-    series = {source: [row["direct_logit"] for row in own] for source, own in by_source.items()}
+    series = {source: [row["direct_logit"] for row in group] for source, group in by_source.items()}
     return plots.bars(
         top, series, ("head", "direct logit difference"), PALETTE * 3, barmode="relative", height=320
     )

@@ -115,12 +115,12 @@ class Explanation:
                 f"\nThe {self.place_names[token.place]} (place {token.place}): {token.token!r} has logit {token.logit:.2f},"
                 f" a lead of {token.lead:.2f} over {rival_of(token.token, token.right_token)}"
             )
-            own = (
+            of_token = (
                 row | {"part": for_unit(row["part"], self.run.unit), "labels": _shortened(row)}
                 for row in rows
                 if row["place"] == token.place
             )
-            lines.append(Rows(own, rows.columns[2:-1]).to_table().rstrip())
+            lines.append(Rows(of_token, rows.columns[2:-1]).to_table().rstrip())
         return "\n".join(lines) + "\n"
 
 

@@ -184,8 +184,12 @@ def _neuronpedia_list(catalog: Catalog, bag: Bag, run: Run) -> Rows:
 def neuronpedia_model(run: Run) -> str:
     """Neuronpedia has its own names for models."""
     model = Path(run.model).name.lower()
-    for hub, own in ((r"^gpt2$", "gpt2-small"), (r"^(meta-)?llama-(?=\d)", "llama"), (r"-instruct$", "-it")):
-        model = re.sub(hub, own, model)
+    for hub, theirs in (
+        (r"^gpt2$", "gpt2-small"),
+        (r"^(meta-)?llama-(?=\d)", "llama"),
+        (r"-instruct$", "-it"),
+    ):
+        model = re.sub(hub, theirs, model)
     return model
 
 

@@ -76,11 +76,13 @@ def _filled(row: SheetRow, column: str) -> str:
 def _of_another_model(catalog: Catalog, bag: Bag, rows: dict[Neuron, SheetRow]) -> bool:
     """An exported table does not name its model, but has each neuron's mean, which a spreadsheet may have rounded."""
     differs = []
-    for own in neuron_rows(catalog, bag.run, list(rows)):
+    for stored in neuron_rows(catalog, bag.run, list(rows)):
         with suppress(ValueError):
-            cell = _filled(rows[Neuron(own["place"], own["layer"], own["neuron"])], "mean_activation")
-            gap = abs(float(cell.replace(",", ".")) - own["mean_activation"])
-            differs.append(gap > 0.005 + 0.05 * own["std_activation"])
+            cell = _filled(
+                rows[Neuron(stored["place"], stored["layer"], stored["neuron"])], "mean_activation"
+            )
+            gap = abs(float(cell.replace(",", ".")) - stored["mean_activation"])
+            differs.append(gap > 0.005 + 0.05 * stored["std_activation"])
     return 2 * sum(differs) > len(differs)
 
 

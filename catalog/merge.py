@@ -88,7 +88,7 @@ def _merge_one(catalog: Catalog, source: Catalog, overwrite: bool) -> Iterator[R
                 if old.created < run.created:
                     yield _line("replaced", f"{old.run}, with {belongings(catalog, old)}", None, False)
                     delete_run(catalog, old.run)
-            twin = next((own for own in catalog.runs() if own.identity == run.identity), None)
+            twin = next((ours for ours in catalog.runs() if ours.identity == run.identity), None)
             runs[run.run] = _top_up(catalog, twin, source, run) if twin else _copy_run(catalog, source, run)
         yield _line("run", run.run, runs[run.run].run, not twin)
 
@@ -118,10 +118,10 @@ def _line(kind: str, name: str, stored_as: str | None, added: bool) -> Row:
 
 def _counterpart(catalog: Catalog, bag: Bag, own_bags: list[Bag]) -> Bag | None:
     """The catalog's bag of a like name that has the same members. It takes in the other's note."""
-    alike = [own for own in own_bags if _stem(own.name) == _stem(bag.name) and own.same_as(bag)]
+    alike = [ours for ours in own_bags if _stem(ours.name) == _stem(bag.name) and ours.same_as(bag)]
     if not alike:
         return None
-    same = min(alike, key=lambda own: own.name != bag.name)
+    same = min(alike, key=lambda ours: ours.name != bag.name)
     if bag.note:
         with catalog.session(write=True) as connection:
             note = joined(load_bag(catalog, same.name).note, bag.note)
@@ -151,19 +151,19 @@ def _copy_run(catalog: Catalog, source: Catalog, run: Run) -> Run:
     return stored
 
 
-def _top_up(catalog: Catalog, own: Run, source: Catalog, run: Run) -> Run:
+def _top_up(catalog: Catalog, ours: Run, source: Catalog, run: Run) -> Run:
     # Another machine's rounding can change the tokens that weights are on, and a grid is no use without them.
-    names = ADDITIONS if _weighted(catalog, own) == _weighted(source, run) else ["paper_labels"]
+    names = ADDITIONS if _weighted(catalog, ours) == _weighted(source, run) else ["paper_labels"]
     with catalog.session(write=True) as connection:
         for name in names:
             text = f"concat_ws(' ', {ADDITIONS[name]})"
             keys = f"SELECT DISTINCT {text} AS key FROM {name} WHERE run = $run"
-            held = catalog.arrays(keys, run=own.run)["key"]
+            held = catalog.arrays(keys, run=ours.run)["key"]
             query = f"FROM {name} WHERE run = $run AND {text} NOT IN (SELECT unnest($held::VARCHAR[]))"
-            insert(connection, name, source.arrow(query, run=run.run, held=held.tolist()), run=own.run)
-        mark_grids(connection, own.run)
-        add_notes(catalog, own, notes_of(source, run))
-    return own
+            insert(connection, name, source.arrow(query, run=run.run, held=held.tolist()), run=ours.run)
+        mark_grids(connection, ours.run)
+        add_notes(catalog, ours, notes_of(source, run))
+    return ours
 
 
 def _weighted(catalog: Catalog, run: Run) -> Rows:

@@ -50,11 +50,11 @@ def paper_labels(catalog: Catalog, place: int = 0, run: RunName = None) -> Rows:
         insert(connection, "paper_labels", rows, run=run.run, place=place)
 
     def shares(family: str, variable: str) -> Row:
-        own = [
+        of_family = [
             row for row in rows if family == "any" or (row["family"], row["variable"]) == (family, variable)
         ]
         passed = [
-            {(row["layer"], row["neuron"]) for row in own if row["shuffled"] == shuffled}
+            {(row["layer"], row["neuron"]) for row in of_family if row["shuffled"] == shuffled}
             for shuffled in (False, True)
         ]
         return {
@@ -78,7 +78,7 @@ def _batches(catalog: Catalog, run: Run, place: int) -> Iterator[tuple[Any, ...]
             stack.values
             + random.random(stack.values.shape, np.float32) * 1e-4 * np.ptp(stack.values, axis=1)[:, None]
         )
-        yield stack.layer, stack.neuron, values, [random.permutation(len(own)) for own in values], weights
+        yield stack.layer, stack.neuron, values, [random.permutation(len(each)) for each in values], weights
 
 
 def paper_families(problems: Problems) -> Iterator[tuple[str, list[Heuristic]]]:

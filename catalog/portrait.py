@@ -82,7 +82,7 @@ class Portrait:
             holds = self.rules[0].mask(self.problems)
             groups = {"primary label holds": values[holds], "other prompts": values[~holds]}
         return (edges[:-1] + edges[1:]) / 2, {
-            name: np.histogram(own, edges)[0] for name, own in groups.items()
+            name: np.histogram(group, edges)[0] for name, group in groups.items()
         }
 
     def strongest(self, sign: int = 1, count: int = 8) -> Rows:
@@ -95,20 +95,20 @@ class Portrait:
 
 def portrait(catalog: Catalog, layer: int, neuron: int, place: int = 0, run: RunName = None) -> Portrait:
     with catalog.session():
-        run, own = catalog.run(run), Neuron(place, layer, neuron)
+        run, address = catalog.run(run), Neuron(place, layer, neuron)
         task = catalog.task(run)
         predicted = catalog.predicted_grid(layer, neuron, place, run)
-        [facts] = neuron_rows(catalog, run, [own])
+        [facts] = neuron_rows(catalog, run, [address])
         labels = catalog.sql(
             "FROM neuron_labels"
             " WHERE run = $run AND place = $place AND layer = $layer AND neuron = $neuron ORDER BY is_echo, turn",
             run=run.run,
-            **own._asdict(),
+            **address._asdict(),
         )
         rules = catalog.heuristics(run, [label["heuristic"] for label in labels])
         grid = catalog.grid(layer, neuron, place, run) if facts["has_grid"] else None
     return Portrait(
-        run, task, own, facts, labels, [rules[label["heuristic"]] for label in labels], predicted, grid
+        run, task, address, facts, labels, [rules[label["heuristic"]] for label in labels], predicted, grid
     )
 
 

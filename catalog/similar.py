@@ -23,12 +23,12 @@ def similar(catalog: Catalog, layer: int, neuron: int, place: int = 0, run: RunN
             )
         ]
         if not found:  # its grid was added after the ingest
-            own = standardised(grid.values[~grid.missing][None])[0]
+            unit = standardised(grid.values[~grid.missing][None])[0]
             for stack in catalog.grid_stacks(place, run):
                 found += zip(
                     stack.layer.tolist(),
                     stack.neuron.tolist(),
-                    (standardised(stack.values) @ own).tolist(),
+                    (standardised(stack.values) @ unit).tolist(),
                     strict=True,
                 )
             found = sorted(
@@ -85,8 +85,8 @@ def clusters(
     together = (found[:, None] == found) & ~np.eye(len(rows), dtype=bool)
     within = (likeness * together).sum(1) / together.sum(1).clip(min=1)
     members = (
-        {"cluster": int(number[own]), **row, "likeness": float(mean)}
-        for own, row, mean in zip(found, rows, within, strict=True)
+        {"cluster": int(number[cluster]), **row, "likeness": float(mean)}
+        for cluster, row, mean in zip(found, rows, within, strict=True)
     )
     return Rows(sorted(members, key=lambda row: (row["cluster"], -row["likeness"])))
 

@@ -98,10 +98,10 @@ def summary(catalog: Catalog, run: RunName = None) -> str:
     with catalog.session():
         run = catalog.run(run)
         names, neurons = place_names(catalog, run), important_neurons(catalog, run)
-        own = "the task's own" if run.template_chosen else "your own"
+        whose = "the task's own" if run.template_chosen else "your own"
         lines = [
             printable(f"Run {run.run}: {run.model}, {catalog.task(run)}"),
-            f"Template: {run.template_name or own}, {run.template!r}",
+            f"Template: {run.template_name or whose}, {run.template!r}",
             f"Accuracy: {run.accuracy:.1%} of {run.prompts:,} prompts",
             *warnings(catalog, run),
             *dictionaries.fit_report(catalog, run),

@@ -40,8 +40,8 @@ def _catalog_and_run(db: Path, bag: str | None, run: str | None) -> "tuple[Catal
     from neuroncat.catalog.bags import load_bag
 
     catalog = open_catalog(db)
-    own = None if bag is None else load_bag(catalog, bag).run
-    return catalog, catalog.run(own if run is None else run)
+    of_bag = None if bag is None else load_bag(catalog, bag).run
+    return catalog, catalog.run(of_bag if run is None else run)
 
 
 @commands.command()

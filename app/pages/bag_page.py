@@ -182,12 +182,12 @@ def _results(view: View, done: list[dict[str, Any]]) -> None:
 
 def _ablate(view: View, bag: Bag) -> None:
     left, middle, beside, right = st.columns([4, 1.4, 1.2, 1.8])
-    own = (
+    default = (
         "Default: the prompts that it was made for" if bag.target else "Default: where its labels are active"
     )
     with left:
         on = address.text(
-            "Matching prompts", "on", "", OF_BAG, placeholder=own, help=parts.explained("condition")
+            "Matching prompts", "on", "", OF_BAG, placeholder=default, help=parts.explained("condition")
         ).strip()
     with middle:
         mode = address.choice(

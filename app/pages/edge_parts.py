@@ -86,7 +86,7 @@ def of_heads(view: View) -> None:
         parts.note(f"No leading head clearly feeds a labelled {view.unit}.")
     else:
         heads = groupby(rows, lambda row: (row["layer"], row["head"]))
-        lines = (line for head, own in heads for line in _served(view, *head, list(own)[:SERVED]))
+        lines = (line for head, served in heads for line in _served(view, *head, list(served)[:SERVED]))
         parts.table(["Head", "Heuristic", ">Edge", f">{view.unit.title()}s"], lines)
 
 

@@ -40,9 +40,9 @@ def save_form(
         if fields:
             fields()
         name, existing = st.text_input("Bag name", key=f"{key}-name").strip(), None
-        if own := [row["bag"] for row in saved if row["run"] == view.run.run]:
+        if of_run := [row["bag"] for row in saved if row["run"] == view.run.run]:
             label = "Or add to a bag"
-            existing = st.selectbox(label, own, index=None, placeholder="None", key=f"{key}-existing")
+            existing = st.selectbox(label, of_run, index=None, placeholder="None", key=f"{key}-existing")
         if not st.form_submit_button("Save bag", type="primary"):
             return
 

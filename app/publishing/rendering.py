@@ -28,8 +28,8 @@ INDEX, FILES = "index.html", "neuroncat-pages"
 
 
 def assets() -> dict[str, str]:
-    own = files(__package__) / "templates"
-    texts = {name: (own / name).read_text(encoding="utf-8") for name in ("site.js", "site.css")}
+    folder = files(__package__) / "templates"
+    texts = {name: (folder / name).read_text(encoding="utf-8") for name in ("site.js", "site.css")}
     return {"plotly.js": get_plotlyjs()} | texts
 
 
@@ -92,8 +92,8 @@ class Website:
 
         def picture(grid: Grid) -> str:
             png = base64.b64decode(grid.thumbnail().partition(",")[2])
-            (self.folder / FILES / (own := f"{hashlib.sha256(png).hexdigest()[:16]}.png")).write_bytes(png)
-            return link(own)
+            (self.folder / FILES / (file := f"{hashlib.sha256(png).hexdigest()[:16]}.png")).write_bytes(png)
+            return link(file)
 
         text = self.environment.get_template(template).render(link=link, picture=picture, **context)
         (self.folder / ("" if name == INDEX else FILES) / name).write_text(text, encoding="utf-8")

@@ -61,11 +61,11 @@ class Bag:
 
     def same_as(self, other: "Bag") -> bool:
         """It has the same neurons in the same order, with the same labels, and is for the same prompts."""
-        own, theirs = (
+        ours, theirs = (
             (bag.run.identity, list(bag.neurons.items()), bag.target, bag.target_pairs)
             for bag in (self, other)
         )
-        return own == theirs
+        return ours == theirs
 
     def narrowed(self, place: int | None, limit: int | None) -> "Bag":
         """Only one place's neurons, or only the first so many."""

@@ -81,8 +81,8 @@ def editions(catalog: Catalog, name: str) -> Rows:
     """The earlier forms of a bag that have results, the oldest first."""
     with catalog.session():
         measured = [row["bag"] for row in experiments(catalog)]
-        own = [row for row in list_bags(catalog, editions=True) if row["edited_into"] == name]
-    counted = Rows(row | {"results": measured.count(row["bag"])} for row in own)
+        earlier = [row for row in list_bags(catalog, editions=True) if row["edited_into"] == name]
+    counted = Rows(row | {"results": measured.count(row["bag"])} for row in earlier)
     return counted.select("bag", "neurons", "results", "created", "recipe")
 
 

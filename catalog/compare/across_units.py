@@ -81,17 +81,19 @@ def most_alike(
     catalog: Catalog, runs: Sequence[Run], places: Sequence[int], notes: list[str]
 ) -> Iterator[Row]:
     """For each top feature, the largest contribution first: the other run's top unit that it correlates with most."""
-    own, other = runs if runs[0].dictionary else runs[::-1]
-    if catalog.task(own).identity != catalog.task(other).identity or own.checks_stop != other.checks_stop:
+    first, other = runs if runs[0].dictionary else runs[::-1]
+    if catalog.task(first).identity != catalog.task(other).identity or first.checks_stop != other.checks_stop:
         raise NeuroncatError(
-            f"{own.run} and {other.run} have other prompts: ingest one with {option('like')}"
+            f"{first.run} and {other.run} have other prompts: ingest one with {option('like')}"
         )
     layers = shared_layers(catalog, runs)
     notes.append(
-        f"For each top feature of {own.run}, the top {other.unit} of {other.run} whose grid is most like it."
+        f"For each top feature of {first.run}, the top {other.unit} of {other.run} whose grid is most like it."
     )
     for place in places:
-        (features, grids), (units, other_grids) = (_top(catalog, run, place, layers) for run in (own, other))
+        (features, grids), (units, other_grids) = (
+            _top(catalog, run, place, layers) for run in (first, other)
+        )
         for feature, correlations in zip(features, grids @ other_grids.T, strict=True) if units else ():
             best = int(np.abs(correlations).argmax())
             if correlations[best]:  # a constant grid is like no other

@@ -124,12 +124,14 @@ def ranges(grid: Problems) -> Rules:
 @family("modulo")
 def modulos(grid: Problems) -> Rules:
     """An operand, the result or a task's own variable leaves one of a set of remainders."""
-    own = [
+    of_task = [
         cycle for cycle in cycles(grid.task) if not 20 < cycle <= MOST_WAVE_MODULUS
     ]  # waves serve the rest
     for variable in quantities(grid.task):
         common = () if grid.task.words(variable) else repeating(grid, variable, (*range(2, 12), 13, 15))
-        for modulus in sorted({*common, *(cycle for cycle in own if cycle <= 2 * np.ptp(grid[variable]))}):
+        for modulus in sorted(
+            {*common, *(cycle for cycle in of_task if cycle <= 2 * np.ptp(grid[variable]))}
+        ):
             yield from (subsets if modulus <= FEW else windows)(variable, modulus)
 
 

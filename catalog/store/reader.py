@@ -232,8 +232,8 @@ class Catalog(Database):
             )
         order = np.lexsort((found["neuron"], found["layer"]))
         codes = np.empty((len(rows), len(problems)), np.uint8)
-        for own, stored in zip(codes, found["cells"][order], strict=True):
-            own[:] = np.frombuffer(stored, np.uint8)[problems.cells]
+        for row, stored in zip(codes, found["cells"][order], strict=True):
+            row[:] = np.frombuffer(stored, np.uint8)[problems.cells]
         values = decode(codes, found["low"][order], found["step"][order])
         return GridStack(found["layer"][order], found["neuron"][order], values, problems, held_out)
 

@@ -51,8 +51,10 @@ def read_task(run: str, name: str, row: Row, arrays: Callable[[str], dict[str, A
         row["expression"],
         row["question"],
     )
-    own = "".join(f", variables[{quoted(variable)}] AS v{at}" for at, variable in enumerate(task.variables))
-    found = arrays(f"SELECT a, b, result{own} FROM prompts WHERE run = {quoted(run)}")
+    variables = "".join(
+        f", variables[{quoted(variable)}] AS v{at}" for at, variable in enumerate(task.variables)
+    )
+    found = arrays(f"SELECT a, b, result{variables} FROM prompts WHERE run = {quoted(run)}")
     cells = Problems(task, found.pop("a"), found.pop("b")).cells
     task.defined.flat[cells] = True
     for grid, values in zip((task.results, *task.variables.values()), found.values(), strict=True):

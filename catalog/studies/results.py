@@ -83,9 +83,9 @@ class Result:
         rows = self.rows
         if self.study.name == "probes" and rows:
             layers = np.linspace(0, max(row["layer"] for row in rows), 9).round()
-            own = (row["condition"] == OWN_POSITION and row["layer"] in layers for row in rows)
+            spaced = (row["condition"] == OWN_POSITION and row["layer"] in layers for row in rows)
             return Rows(
-                row for row, keep in zip(rows, own, strict=True) if keep or row["layer"] == layers[-1]
+                row for row, keep in zip(rows, spaced, strict=True) if keep or row["layer"] == layers[-1]
             )
         return rows
 

@@ -136,8 +136,8 @@ class Problems:
 
     def __getitem__(self, variable: str) -> np.ndarray:
         if variable not in self._values:
-            own = self.task.variables.get(variable)
-            self._values[variable] = value_of(variable, self) if own is None else own.ravel()[self.cells]
+            grid = self.task.variables.get(variable)
+            self._values[variable] = value_of(variable, self) if grid is None else grid.ravel()[self.cells]
         return self._values[variable]
 
     def __len__(self) -> int:

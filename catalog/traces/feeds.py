@@ -27,14 +27,14 @@ def linked_nodes(
 
     A neuron among them comes with its primary label. There are none unless the study took this node.
     """
-    own, other = ("target", "source") if side == "source" else ("source", "target")
+    near, other = ("target", "source") if side == "source" else ("source", "target")
     return catalog.sql(
         f"""
         SELECT {other} AS node, {other}_kind AS kind, {other}_layer AS layer, {other}_number AS number,
             weight, low, high, description, polarity, is_echo
         FROM ({LATEST}) LEFT JOIN ({PRIMARY}) AS label
             ON {other}_kind = 'unit' AND {other}_layer = label.layer AND {other}_number = label.neuron
-        WHERE {own} = $node ORDER BY abs(weight) DESC, node
+        WHERE {near} = $node ORDER BY abs(weight) DESC, node
         """,
         run=catalog.run(run).run,
         place=place,

@@ -106,8 +106,8 @@ class Features(Units):
     def only(self, kept: Sequence[Tensor]) -> Self:
         """These features of each layer. Both they and the layers are numbered anew, from 0 and without gaps."""
         placed = (
-            replace(each, kept=own.to(each.coder.directions.device))
-            for each, own in zip(self.placed.values(), kept, strict=True)
+            replace(each, kept=features.to(each.coder.directions.device))
+            for each, features in zip(self.placed.values(), kept, strict=True)
         )
         return type(self)(self.anatomy, dict(enumerate(placed)))
 

@@ -80,7 +80,7 @@ def find_dictionary(given: Any, device: torch.device) -> Dictionary:
         else:
             found = _published(source, patterns, device)
     elif isinstance(given, Mapping):
-        name, found = IN_MEMORY, (coder_of(own, _hooks(key)) for key, own in given.items())
+        name, found = IN_MEMORY, (coder_of(module, _hooks(key)) for key, module in given.items())
     else:
         name, found = IN_MEMORY, map(coder_of, given if isinstance(given, list | tuple) else [given])
     coders: dict[int, Coder] = {}
@@ -161,10 +161,10 @@ def _in_folder(folder: Path, patterns: list[str], device: torch.device) -> Itera
                 coder: Coder = SaeLensCoder(library.SAE.load_from_disk(path, str(device)), item=item)
         else:
             with _library("sparsify") as library:
-                own = library.SparseCoder.load_from_disk(path, device)
+                module = library.SparseCoder.load_from_disk(path, device)
             # Only the folder's name says what it reads, and only the trainer's settings beside it, which model.
             hook = path.parent if re.fullmatch(r"seed\d+", path.name) else path
-            coder, settings = SparsifyCoder(own, (hook.name, None), item), hook.parent / "config.json"
+            coder, settings = SparsifyCoder(module, (hook.name, None), item), hook.parent / "config.json"
             coder.model = json.loads(settings.read_bytes()).get("model") if settings.is_file() else None
         yield coder
 

@@ -44,8 +44,8 @@ class SteeredVariable:
             )
 
     def of(self, problems: Problems) -> np.ndarray:
-        own = {f"own_{at}": problems[name] for at, name in enumerate(self.task.variables)}
-        return self._evaluate(a=problems.a, b=problems.b, result=problems.result, **own)
+        variables = {f"own_{at}": problems[name] for at, name in enumerate(self.task.variables)}
+        return self._evaluate(a=problems.a, b=problems.b, result=problems.result, **variables)
 
     def can_follow(self, prompt: int, goal: int) -> bool:
         """Not if it has the value already, or if no change of the tokens at the steered places could give it.
@@ -94,9 +94,9 @@ class SteeredVariable:
     def _evaluate(self, **columns: np.ndarray) -> np.ndarray:
         rows = np.column_stack([*columns.values()])
         source = listed(", ".join(columns), rows)
-        if own := [name for name in columns if name.startswith("own_")]:
+        if variables := [name for name in columns if name.startswith("own_")]:
             names = ", ".join(map(quoted, self.task.variables))
-            source = f"(SELECT *, MAP([{names}], [{', '.join(own)}]) AS variables FROM {source})"
+            source = f"(SELECT *, MAP([{names}], [{', '.join(variables)}]) AS variables FROM {source})"
         query = f"SELECT ({self.text}\n) AS value FROM {source} ORDER BY position"
         with refusing(f"{self.text!r} is not an expression of a, b and result"):
             values = self.catalog.arrays(query)["value"]
