@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 from importlib.resources import files
 from pathlib import Path
 from pprint import pformat
@@ -18,6 +17,7 @@ from neuroncat.catalog.bags import (
     as_bag,
     designs,
     neuron_rows,
+    neuronpedia,
     saved_bag,
     with_notes,
 )
@@ -29,7 +29,6 @@ from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.store.weights import known_logits
 
 BAG_VERSION = 1
-NEURONPEDIA_MOST = 150  # entries in a quick list
 SCRIPTS = ("transformer-lens", "nnsight", "hooks")
 SUFFIXES = {"json": ".json", "csv": ".csv", "neuronpedia": ".json"} | dict.fromkeys(SCRIPTS, ".py")
 TABLES = ("csv", "parquet", "markdown", "latex")  # a row for each neuron
@@ -93,7 +92,7 @@ def export_bytes(
         rows.write(out := io.BytesIO(), form)
         return out.getvalue()
     if form == "neuronpedia":
-        return _neuronpedia_list(catalog, bag, run).to_json().encode()
+        return neuronpedia.quick_list(catalog, bag, run).to_json().encode()
     del content["bag"]["target_pairs"]
     edit = ["dictionary", f"{form}-features"] if run.dictionary else [f"{form}-neurons"]
     parts = map(_script_part, ["head", f"{form}-wrap", *edit, "tail"])
@@ -155,42 +154,6 @@ def _neurons(catalog: Catalog, run: Run, neurons: list[Neuron]) -> list[Row]:
         }
         for row in neuron_rows(catalog, run, neurons)
     ]
-
-
-def _neuronpedia_list(catalog: Catalog, bag: Bag, run: Run) -> Rows:
-    if run.adapter:
-        raise NeuroncatError(
-            f"run {run.run} has an adapter, and Neuronpedia would show the base model's {run.unit}s"
-        )
-    distinct = dict.fromkeys((neuron.layer, neuron.neuron) for neuron in bag.neurons)
-    if len(distinct) > NEURONPEDIA_MOST:
-        raise NeuroncatError(
-            f"a Neuronpedia list holds {NEURONPEDIA_MOST} {run.unit}s, and this bag has {len(distinct):,}:"
-            " make a smaller bag"
-        )
-    sources = {layer: (neuronpedia_model(run), str(layer)) for layer, _ in distinct}
-    for layer, coder in dictionaries.coders(catalog, run).items():
-        if layer in sources and not coder["neuronpedia"]:
-            raise NeuroncatError(
-                f"Neuronpedia is not known to host layer {layer} of the dictionary {run.dictionary}"
-            )
-        sources[layer] = (coder["neuronpedia"] or "").partition("/")[::2]
-    return Rows(
-        {"modelId": sources[layer][0], "layer": sources[layer][1], "index": str(index)}
-        for layer, index in distinct
-    )
-
-
-def neuronpedia_model(run: Run) -> str:
-    """Neuronpedia has its own names for models."""
-    model = Path(run.model).name.lower()
-    for hub, theirs in (
-        (r"^gpt2$", "gpt2-small"),
-        (r"^(meta-)?llama-(?=\d)", "llama"),
-        (r"-instruct$", "-it"),
-    ):
-        model = re.sub(hub, theirs, model)
-    return model
 
 
 def _experiment(catalog: Catalog, bag: Bag, run: Run) -> tuple[dict[str, Any], dict[Neuron, float]]:

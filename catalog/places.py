@@ -51,13 +51,15 @@ def numbered_place(names: Sequence[str], place: int) -> str:
 
 
 def readable(rows: Rows, names: Sequence[str], unit: str = "neuron") -> Rows:
-    """For people and not for programs: the places have their names, and the headings say what the units are."""
-    headings = {column: for_unit(column, unit) for column in rows.columns}
-    named = (
-        row | {"place": numbered_place(names, row["place"])} if type(row.get("place")) is int else row
-        for row in rows
-    )
-    return Rows(({new: row.get(old) for old, new in headings.items()} for row in named), [*headings.values()])
+    """For people and not for programs: places have their names, and headings and measures say what the units are."""
+
+    def cell(column: str, value: object) -> object:
+        if column == "place" and isinstance(value, int):
+            return numbered_place(names, value)
+        return for_unit(str(value), unit) if column == "measure" else value
+
+    cells = ([cell(column, row.get(column)) for column in rows.columns] for row in rows)
+    return Rows.of([for_unit(column, unit) for column in rows.columns], cells)
 
 
 def _from_the_end(place: int) -> str:

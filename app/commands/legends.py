@@ -3,7 +3,7 @@
 ABLATION = """\
 `before` and `after` are accuracy on `n` held-out prompts, and `low` to `high` is the 95% interval of `after`.
 The arm `bag` ablates the bag's neurons. The controls ablate as many others: `random` ones from the same layers,
-and ones of `like_effect` on the logits that follow other rules."""
+and ones that follow other rules but move the logits as much (`like_effect`)."""
 
 STEERING = """\
 The share of `n` held-out prompts whose answer has the `chosen` value: `before` steering, and with it (`followed`).

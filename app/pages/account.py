@@ -109,7 +109,7 @@ def _carrier(view: View, carrier: Carrier) -> Markup:
 
 def _offer_replay(view: View) -> None:
     parts.notice("The labels have not been replayed here yet.")
-    jobs.offer(
+    jobs.offer_command(
         view,
         "Replay the labels",
         "replay",
@@ -117,4 +117,3 @@ def _offer_replay(view: View) -> None:
             view.catalog, run=view.run, subject=subject, progress=progress
         ),
     )
-    st.code(view.command("replay"), language="bash", wrap_lines=True)

@@ -53,8 +53,7 @@ def _chosen(view: View, results: dict[str, Result]) -> Result | None:
         return None
     if not results:
         parts.notice("This run's errors have not been studied yet.")
-        jobs.offer(view, "Study the errors", "errors", partial(_study, view))
-        st.code(view.command("study errors"), language="bash", wrap_lines=True)
+        jobs.offer_command(view, "Study the errors", "study errors", partial(_study, view))
         return None
     *earlier, code = results
     if earlier or address.parameter("study", code) != code:

@@ -59,6 +59,12 @@ def offer(view: View, label: str, key: Hashable, work: Work, shown_by: str = "")
     return job and job.result
 
 
+def offer_command(view: View, label: str, words: str, work: Work) -> None:
+    """The same, and under it the command that does this work, which a read-only app shows too."""
+    offer(view, label, words, work)
+    st.code(view.command(words), language="bash", wrap_lines=True)
+
+
 @st.fragment(run_every=0.5)
 def _follow(job: BackgroundJob, shown_by: str) -> None:
     if job.finished:

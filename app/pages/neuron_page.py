@@ -112,15 +112,14 @@ def _recording(view: View, of: Portrait) -> None:
         term("top neurons"),
         " have a stored grid. Recording this one takes a sweep of the prompts.",
     )
-    jobs.offer(
+    jobs.offer_command(
         view,
         "Record its grid",
-        ("record", of.neuron),
+        f"record {layer}:{neuron} --place {place}",
         lambda ingest, subject, progress: ingest.record(
             view.catalog, [of.neuron], view.run, subject=subject, progress=progress
         ),
     )
-    st.code(view.command(f"record {layer}:{neuron} --place {place}"), language="bash", wrap_lines=True)
 
 
 def _labels(view: View, of: Portrait) -> None:

@@ -22,7 +22,7 @@ from neuroncat.catalog.errors import NeuroncatError, check_choice, check_count, 
 from neuroncat.catalog.places import place_names, readable
 from neuroncat.catalog.store.reader import Catalog
 from neuroncat.catalog.store.rows import Row, Rows, html_block, one_line, printable
-from neuroncat.catalog.store.runs import Run, for_unit
+from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.studies.results import NO_GAP, compact
 from neuroncat.catalog.summary import CANNOT_DO_BELOW
 
@@ -39,10 +39,7 @@ class Comparison:
     @property
     def table(self) -> Rows:
         """The rows, for people to read."""
-        rows = readable(compact(self.rows), self.place_names, self.unit)
-        return Rows(
-            row | {key: for_unit(row[key], self.unit) for key in row.keys() & {"measure"}} for row in rows
-        )
+        return readable(compact(self.rows), self.place_names, self.unit)
 
     def __repr__(self) -> str:
         return one_line(f"Comparison: {len(self.rows):,} rows and {len(self.notes)} notes")

@@ -142,7 +142,7 @@ def compact(rows: Rows) -> Rows:
         for name, value in row.items():
             if name in ranges:
                 high, heading = ranges[name]
-                shown[heading] = None if value is None else f"{value:.2f} to {row[high]:.2f}"
+                shown[heading] = None if value is None else f"{value:z.2f} to {row[high]:z.2f}"
             elif name == "head" and value is None:
                 shown[name] = "MLP"
             elif name not in ("high", "control_high"):

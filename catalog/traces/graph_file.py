@@ -2,7 +2,7 @@
 
 import json
 
-from neuroncat.catalog.export import neuronpedia_model
+from neuroncat.catalog.bags.neuronpedia import model_id
 from neuroncat.catalog.traces import LOGIT, Node, Trace
 
 FEATURE_TYPES = {"token": "embedding", "head": "attention head", "unit": "mlp neuron"}
@@ -37,7 +37,7 @@ def neuronpedia_graph(trace: Trace) -> str:
     graph = {
         "metadata": {
             "slug": f"neuroncat-{trace.experiment}",
-            "scan": neuronpedia_model(trace.run),
+            "scan": model_id(trace.run),
             "prompt": "".join(trace.tokens),
             "prompt_tokens": trace.tokens,
             "info": {"description": f"{trace.run.run}: {trace.headline}", "generator": {"name": "neuroncat"}},

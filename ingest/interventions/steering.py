@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -93,19 +93,10 @@ def steer(
         said = [_said(prompts, tokens, places, runner.network.tokenizer) for tokens in predicted]
 
     before, after = (steered.followed(picked, goal, *arm) for arm in zip(predicted, said, strict=True))
-    pairs, how = prompts.problems, {"variable": variable, "mode": mode, "scale": scale}
+    pairs, how = prompts.problems, dict[str, Any](variable=variable, mode=mode, scale=scale)
     results = table(chosen=goal, a=pairs.a, b=pairs.b, said=said[1], followed_before=before, followed=after)
     experiment = identity_of({"steering": [neurons, run.identity, how, chosen, sample, seed]})[:12]
-    save_result(
-        catalog,
-        experiment,
-        {"steering_results": results},
-        run,
-        bag,
-        variable=variable,
-        mode=mode,
-        scale=scale,
-    )
+    save_result(catalog, experiment, {"steering_results": results}, run, bag, **how)
     return Rows(_summary(value, before[goal == value], after[goal == value]) for value in chosen)
 
 

@@ -31,7 +31,7 @@ def test_a_list_names_the_model_as_neuronpedia_does(catalog, hub, own):
 
 
 def test_a_list_that_neuronpedia_would_not_take_is_refused(catalog, monkeypatch):
-    monkeypatch.setattr("neuroncat.catalog.export.NEURONPEDIA_MOST", 50)
+    monkeypatch.setattr("neuroncat.catalog.bags.neuronpedia.MOST_ENTRIES", 50)
     with pytest.raises(NeuroncatError, match="holds 50 neurons, and this bag has 51"):
         listed(catalog, 51)
 
