@@ -19,7 +19,7 @@ from neuroncat.ingest.model.batches import Batch, Runner
 from neuroncat.ingest.model.network import Hook, Output, Site
 from neuroncat.ingest.model.packing import Sequences
 from neuroncat.ingest.progress import Advance
-from neuroncat.ingest.prompts.scoring import Answers
+from neuroncat.ingest.prompts.scoring import Answers, not_finite
 from neuroncat.ingest.prompts.tokens import Prompts
 
 Operation = Literal["set", "add", "scale"]
@@ -116,6 +116,23 @@ def treat(
     return Answers.stacked(prompts, parts)
 
 
+def answer_logits(
+    runner: Runner, prompts: Prompts, treatments: Iterable[Treatment], advance: Advance | None = None
+) -> np.ndarray:
+    """[1 + treatments, prompts, the run's answer tokens] at place 0. It spares `treat`'s unembedding of all the others."""
+    tokens, parts = prompts.answer_tokens(), []
+    for copies, edits in treated_copies(prompts, treatments):
+        every = np.arange(len(copies))
+        parts.append(np.empty((len(copies), len(tokens)), np.float32))
+        for here, output, _ in intervene(
+            runner, copies.sequences(), edits, every, copies.position(every, 0), (), advance, tokens=tokens
+        ):
+            parts[-1][here] = output.logits[:, tokens.tolist()].cpu().numpy()
+    if not np.isfinite(logits := np.concatenate(parts)).all():
+        raise not_finite("logits", runner.network.dtype)
+    return logits.reshape(-1, len(prompts), len(tokens))
+
+
 def treated_copies(prompts: Prompts, treatments: Iterable[Treatment]) -> Iterator[tuple[Prompts, list[Edit]]]:
     """A few at a time: the intact copy of the prompts and one for each treatment, with those copies' edits."""
     count = len(prompts)
@@ -150,10 +167,12 @@ def intervene(
     record: Sequence[Site] = (),
     advance: Advance | None = None,
     scored: int | None = None,
+    tokens: np.ndarray | None = None,
 ) -> Iterator[tuple[np.ndarray, Output, dict[Site, Tensor]]]:
     """Batch by batch: which of the reads it holds, their logits, and the recorded sites there.
 
     With `scored`, only the first so many of all the reads need logits. A batch's logits then begin with theirs.
+    With `tokens`, only the logits of those are computed.
     """
     hooked = np.concatenate([read_positions, *(edit.positions for edit in edits)])
     first = int(hooked.min(initial=sequences.first_hooked))
@@ -165,7 +184,7 @@ def intervene(
         hooks = _hooks(locator, edits)
         unembedded = None if scored is None else slots[: max(1, int((here < scored).sum()))]
         with runner.network.opened([*record, *hooks], sequences.tokens.shape[1]):
-            return here, *batch.run(slots, list(record), hooks, unembedded)
+            return here, *batch.run(slots, list(record), hooks, unembedded, tokens)
 
     return runner.map(branched, work, advance)
 

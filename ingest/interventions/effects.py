@@ -173,6 +173,7 @@ class Effects:
                 record,
                 advance,
                 scored=len(copies),
+                tokens=self.objective.tokens,
             ):
                 last = here[back[here] == 0]
                 lead[last] = self.objective.of(output.logits, last % count).cpu().numpy()

@@ -19,7 +19,9 @@ from neuroncat.ingest.interventions.activations import Activations, fill_rows, s
 from neuroncat.ingest.interventions.edits import Locator
 from neuroncat.ingest.model.batches import Batch, Runner
 from neuroncat.ingest.model.network import Hook, Site
+from neuroncat.ingest.model.packing import PAD
 from neuroncat.ingest.model.relevance import linearised
+from neuroncat.ingest.model.short_backward import only_through
 from neuroncat.ingest.progress import Advance
 from neuroncat.ingest.prompts.scoring import not_finite
 from neuroncat.ingest.prompts.tokens import Prompts
@@ -95,6 +97,7 @@ def gradients(
     held, towards = held or {}, towards or {}
     branches = np.logical_or.accumulate(at, axis=1) * np.arange(1, len(prompts) + 1)[:, None]
     sequences = replace(prompts.sequences(at | objective.at), branches=branches)
+    branched = np.nonzero((branches > 0) & (sequences.tokens != PAD))
     patterns = [site for site in record if site.kind == "pattern"]
 
     def work(batch: Batch) -> tuple[np.ndarray, Activations, Activations]:
@@ -127,8 +130,11 @@ def gradients(
         hooks = {site: tap(site) for site in (*wanted, *record, *held, *towards)}
         hooks |= {site: watch(site) for site in patterns}
         with torch.enable_grad(), network.opened(hooks, len(prompts.depth)):
-            with linearised(network.anatomy) if rule == "relevance" else nullcontext():
-                output, _ = batch.run(read_slots, None, hooks)
+            with (
+                linearised(network.anatomy) if rule == "relevance" else nullcontext(),
+                only_through(batch, locator.find(*branched)[1]),
+            ):
+                output, _ = batch.run(read_slots, None, hooks, tokens=objective.tokens)
             total = torch.stack(products) if towards else objective.of(output.logits, read)
             found = torch.autograd.grad(total.sum(), list(zeros.values()), materialize_grads=True)
         return here, {site: slope.to(network.device) for site, slope in zip(zeros, found, strict=True)}, seen

@@ -30,7 +30,7 @@ from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.runs import Run, identity_of, now
 from neuroncat.catalog.writer import numbered
-from neuroncat.ingest.interventions.edits import Treatment, swap, treat
+from neuroncat.ingest.interventions.edits import Treatment, answer_logits, swap
 from neuroncat.ingest.interventions.subject import Subject
 from neuroncat.ingest.interventions.swings import LabelList
 from neuroncat.ingest.labels.groups import Grouping
@@ -185,7 +185,7 @@ def _replay_place(
         subject.running() as runner,
         progress.step(f"Replaying place {place}", (len(arms) + 1) * len(prompts)) as advance,
     ):
-        said = treat(runner, prompts, treatments(), advance).chosen[..., 0]
+        said = prompts.answer_tokens()[answer_logits(runner, prompts, treatments(), advance).argmax(-1)]
     return said[:-1] == tokens, (said[-1] == tokens[partner])[tokens[partner] != tokens]
 
 

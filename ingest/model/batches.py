@@ -54,10 +54,12 @@ class Batch:
         record: list[Site] | None = None,
         hooks: Mapping[Site, Hook] | None = None,
         scored: Tensor | None = None,
+        tokens: np.ndarray | None = None,
     ) -> tuple[Output, dict[Site, Tensor]]:
         """The logits at the slots in `reads`, and each recorded site there, after its hook if it has one.
 
-        With `scored`, the logits are at those slots instead, which saves unembedding the others.
+        With `scored`, the logits are at those slots instead, which saves unembedding the others. With `tokens`,
+        only their logits are computed.
         """
         recorded: dict[Site, Tensor] = {}
 
@@ -72,8 +74,11 @@ class Batch:
 
         hooks = dict(hooks or {})
         hooks |= {site: recorder(site, hooks.get(site)) for site in record or ()}
+        needed = None if tokens is None else self.tensor(np.unique(tokens)).long()
         with offloading.reloading_in_backward(self.network.model):
-            return self.network.forward(self.inputs, reads if scored is None else scored, hooks), recorded
+            return self.network.forward(
+                self.inputs, reads if scored is None else scored, hooks, needed
+            ), recorded
 
 
 class Runner:

@@ -17,7 +17,7 @@ from neuroncat.catalog.errors import NeuroncatError, first_line
 from neuroncat.ingest.model import attention, modes
 from neuroncat.ingest.model.architecture import Hook as Hook
 from neuroncat.ingest.model.architecture import alibi_once, by_slot, dissect, on_input, on_output
-from neuroncat.ingest.model.unembedding import Float32Products
+from neuroncat.ingest.model.unembedding import Unembedding
 from neuroncat.ingest.model.units import Units
 
 Inner = Literal["queries", "keys", "values", "scores"]
@@ -95,8 +95,14 @@ class Network:
         slots = torch.arange(4, device=self.device)
         return {"input_ids": slots[None] + 5, "use_cache": False}, slots
 
-    def forward(self, inputs: Mapping[str, Any], reads: Tensor, hooks: Mapping[Site, Hook]) -> Output:
-        """Run the model with hooks, and unembed only the slots in `reads`."""
+    def forward(
+        self,
+        inputs: Mapping[str, Any],
+        reads: Tensor,
+        hooks: Mapping[Site, Hook],
+        tokens: Tensor | None = None,
+    ) -> Output:
+        """Run the model with hooks, and unembed only the slots in `reads`: for all tokens, or for these distinct ones."""
         if (token := int(inputs["input_ids"].max())) >= self._embedded:
             raise NeuroncatError(
                 f"the tokenizer is not this model's: it gives token {token:,}, and the model has {self._embedded:,}"
@@ -107,8 +113,7 @@ class Network:
 
         def keep_reads(stream: Tensor) -> Tensor:
             unembedded.append(stream.flatten(0, -2)[reads.to(stream.device)])
-            if self.dtype != torch.float32:
-                stack.enter_context(Float32Products())
+            stack.enter_context(Unembedding(tokens, 0 if tokens is None else self.vocabulary))
             return unembedded[0][None]
 
         with ExitStack() as stack:

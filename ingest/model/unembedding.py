@@ -1,4 +1,4 @@
-"""Logits in float32 from a model in half precision.
+"""Logits in float32 from a model in half precision, and for only the tokens that are needed.
 
 Above 16, bfloat16 moves in steps of 0.125, which ties answers and rounds small effects to nothing. Only the
 unembedding's product is replaced, so the model's own code still loads offloaded weights, adds an adapter,
@@ -16,13 +16,23 @@ from torch.overrides import TorchFunctionMode
 ROWS = 2048  # of the matrix that are held in float32 at once, where the device has no mixed product
 
 
-class Float32Products(TorchFunctionMode):
-    """Inside the block, linear layers give float32, whatever the precision of their weights."""
+class Unembedding(TorchFunctionMode):
+    """Inside the block, linear layers give float32. With `tokens`, the logits of all other tokens are NaN."""
+
+    def __init__(self, tokens: Tensor | None, vocabulary: int) -> None:
+        self.tokens, self.vocabulary = tokens, vocabulary
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return (_linear if func is linear else func)(*args, **kwargs or {})
+        return (self._for_tokens if func is linear else func)(*args, **kwargs or {})
+
+    def _for_tokens(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self.tokens is None or len(weight) != self.vocabulary or type(weight.data) is not Tensor:
+            return _linear(inputs, weight, bias)
+        tokens = self.tokens.to(weight.device)
+        some = _linear(inputs, weight[tokens], None if bias is None else bias[tokens])
+        return some.new_full((*some.shape[:-1], len(weight)), torch.nan).index_copy_(-1, tokens, some)
 
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

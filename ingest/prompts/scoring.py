@@ -29,8 +29,7 @@ class Answers:
     def __init__(self, prompts: Prompts) -> None:
         self.prompts, self.answer_tokens = prompts, prompts.answer_tokens()
         shape = (len(prompts), prompts.places + 1)
-        # The top prediction, and the top one among the run's answer tokens.
-        self.predicted, self.chosen = np.full((2, *shape), -1, dtype=np.int32)
+        self.predicted = np.full(shape, -1, dtype=np.int32)
         unread = np.full((4, *shape), np.nan, np.float32)
         self.predicted_logit, self.answer_logit, self.mean_answer_logit, self.mean_logit = unread
         # Only prompts with counterfactuals fill these, and pages of zeros that are never written are free.
@@ -42,7 +41,7 @@ class Answers:
         """From the answers to whole copies of these prompts, with a first axis for the copies."""
         whole = cls(prompts)
         logits = ("predicted_logit", "answer_logit", "mean_answer_logit", "mean_logit", "rival_logit")
-        for name in ("predicted", "chosen", *logits, "log_partition", "weights"):
+        for name in ("predicted", *logits, "log_partition", "weights"):
             joined = np.concatenate([getattr(part, name) for part in parts])
             setattr(whole, name, joined.reshape(-1, len(prompts), prompts.places + 1))
         return whole
@@ -60,8 +59,7 @@ class Answers:
         values = torch.stack([best, right, of_answers.mean(-1), logits.mean(-1)]).cpu().numpy()
         if not np.isfinite(values).all():
             raise not_finite("logits", dtype)
-        self.predicted[at], chosen = torch.stack([predicted, of_answers.argmax(-1)]).cpu().numpy()
-        self.chosen[at] = self.answer_tokens[chosen]
+        self.predicted[at] = predicted.cpu().numpy()
         self.predicted_logit[at], self.answer_logit[at] = values[:2]
         self.mean_answer_logit[at], self.mean_logit[at] = values[2:]
         if self._has_rivals:

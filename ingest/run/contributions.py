@@ -18,7 +18,7 @@ from torch import Tensor
 from neuroncat.catalog.heuristics import Heuristic
 from neuroncat.ingest.arrow import table
 from neuroncat.ingest.interventions.activations import read_activations, sites
-from neuroncat.ingest.interventions.edits import Treatment, neuron_edits, treat
+from neuroncat.ingest.interventions.edits import Treatment, answer_logits, neuron_edits
 from neuroncat.ingest.interventions.gradients import LeadGradients, lead_gradients
 from neuroncat.ingest.interventions.swings import LabelList
 from neuroncat.ingest.labels.fitting import NEAR_COPY
@@ -70,14 +70,18 @@ class PlaceContributions:
         }
         totals = np.bincount(leader, totals, len(leader))
         best = np.argsort(-totals, kind="stable")[: min(MEASURED, (totals > 0).sum())]
-        # Where every answer has the same token, as the hundreds of a sum below 200, there is no choice to explain.
-        if len(best) and np.ptp(self.prompts.answer(self.prompts.having(self.place), self.place)):
+        if len(best) and self._is_open:
             names = ("measured", "low", "high", "control", "control_low", "control_high")
             figures = dict(zip(names, self._measure(best, leader), strict=True))
             rows = table(place=self.place, heuristic=texts[best], **figures)
             # A narrow rule may hold on none of the measuring prompts.
             found["stored_measurements"] = rows.filter(~np.isnan(figures["measured"]))
         return found
+
+    @cached_property
+    def _is_open(self) -> bool:
+        """Where every answer has the same token, as the hundreds of a sum below 200, there is no choice to explain."""
+        return bool(np.ptp(self.prompts.answer(self.prompts.having(self.place), self.place)))
 
     @cached_property
     def _halves(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -101,7 +105,8 @@ class PlaceContributions:
             )
             strata = Strata.of(holds, len(slopes))
             estimate = self._estimate(strata, slopes)
-            strata.top_up(self._worth_more(strata, slopes, estimate), MOST_TOPPED_UP)
+            if self._is_open:
+                strata.top_up(self._worth_more(strata, slopes, estimate), MOST_TOPPED_UP)
             if len(more := order[strata.prompts[len(slopes) :]]):
                 added = lead_gradients(self.runner, self.prompts, more, np.full(len(more), self.place))
                 estimate = self._estimate(strata, torch.cat([slopes, added.values.flatten(1)]))
@@ -172,9 +177,8 @@ class PlaceContributions:
                 prompts, np.c_[0 * layer, layer, neuron], intact[:, row * network.width + neuron] - swings
             )
 
-        lead = treat(
-            self.runner, prompts, (without(rule, control) for control in (False, True) for rule in best)
-        ).lead
-        return np.concatenate(
-            [strata.interval(falls) for falls in np.split(lead[0, :, 0] - lead[1:, :, 0], 2)]
-        )
+        treatments = (without(rule, control) for control in (False, True) for rule in best)
+        logits, every = answer_logits(self.runner, prompts, treatments), np.arange(len(prompts))
+        right = np.searchsorted(prompts.answer_tokens(), prompts.answer(every, 0))
+        lead = logits[:, every, right] - logits.mean(-1)
+        return np.concatenate([strata.interval(falls) for falls in np.split(lead[0] - lead[1:], 2)])
