@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Libraries are installed uncompiled, which is quicker, so their first import must be allowed to keep its work.
+unexport PYTHONDONTWRITEBYTECODE
 
 # PyPI's torch is built for CUDA 13, which needs NVIDIA's driver 580. An older driver gets the CUDA 12 build.
 OLD_DRIVER = $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | awk '/^[0-9]/ && $$1 + 0 < 580')
@@ -10,7 +12,8 @@ PIP = $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 .PHONY: demo install test lint
 
 demo: install
-	$(BIN)/neuroncat ingest
+	$(BIN)/neuroncat ingest --operands 0-49 --template few-shot
+	$(BIN)/neuroncat replay --labels 100 --sample 100
 	@echo "Browse it with: $(BIN)/neuroncat app"
 
 install: $(VENV)/installed

@@ -96,8 +96,10 @@ class Source:
         assert self.files
         os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # or a bot is asked to convert a .bin
         with reading(self.name):
-            if pickled := not self.files.has("model.safetensors.index.json", "model.safetensors"):
+            if pickled := not self.files.has_weights("model.safetensors"):
                 self.files.check_pickles_allowed()
+                if self.files.asked_for:
+                    self.files.has_weights("pytorch_model.bin")
             model, report = auto_class(self.config).from_pretrained(
                 self.name,
                 revision=self.commit,

@@ -1,5 +1,6 @@
 """A model's, adapter's or tokenizer's files, in a folder or on the hub."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from huggingface_hub import hf_hub_download
 from safetensors import SafetensorError
 
 from neuroncat.catalog.errors import NeuroncatError, first_line, option
+from neuroncat.ingest.progress import DownloadBar
 
 DEFINING = ("config.json", "adapter_config.json", "tokenizer", "vocab", "merges")
 PICKLED = ("pytorch_model*.bin", "adapter_model.bin")
@@ -57,8 +59,17 @@ class Files:
             return True
         for name in names if self.commit else ():
             with suppress(hub_errors.EntryNotFoundError):
-                return bool(hf_hub_download(self.name, name, revision=self.commit))
+                return bool(hf_hub_download(self.name, name, revision=self.commit, tqdm_class=DownloadBar))
         return False
+
+    def has_weights(self, name: str) -> bool:
+        """The same for weights, which are one file or else an index and its shards."""
+        if not self.has(f"{name}.index.json", name):
+            return False
+        if (index := self.folder / f"{name}.index.json").is_file():
+            for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
+                self.has(shard)
+        return True
 
     @property
     def pickles(self) -> list[Path]:
