@@ -24,6 +24,7 @@ from neuroncat.catalog.bags import Bag, Neuron, saved_bag
 from neuroncat.catalog.errors import NeuroncatError, check_count, check_seed, option
 from neuroncat.catalog.heuristics import Heuristic
 from neuroncat.catalog.intervals import wilson
+from neuroncat.catalog.places import place_names
 from neuroncat.catalog.rescue import save_result
 from neuroncat.catalog.store.file import check_can_store
 from neuroncat.catalog.store.reader import Catalog, RunName
@@ -95,6 +96,11 @@ def replay(
     for at in (at for at in places if at < prompts.places):
         right, persuaded = _replay_place(subject, bag, prompts, at, layers, arms, progress)
         whole[:, prompts.having(at)] &= right
+        if not len(persuaded):
+            progress.say(
+                f"The {place_names(catalog, run)[at]} has no other_prompt arm: no two of the sampled prompts have the same"
+                f" earlier tokens and differ in this one. A larger {option('sample')} may find some."
+            )
         rows += _rows(at, [*arms, ("other_prompt", None)], [*right, persuaded])
     if in_full:
         rows += _rows(None, arms, list(whole & elsewhere))
@@ -121,7 +127,7 @@ def _places(catalog: Catalog, run: Run, bag: Bag | None, place: int | None) -> l
         raise NeuroncatError(f"the labels of bag {bag.name!r} are of run {bag.run.run}, not of run {run.run}")
     held = range(run.places) if bag is None else {neuron.place for neuron in bag.neurons}
     if not (asked := [at for at in held if place in (None, at)]):
-        raise NeuroncatError(f"the bag has no neuron at place {place}")
+        raise NeuroncatError(f"the bag has no {run.unit} at place {place}")
     if places := [at for at in usage.open_places(catalog, run) if at in asked]:
         return places
     raise NeuroncatError(
@@ -183,7 +189,9 @@ def _replay_place(
 
     with (
         subject.running() as runner,
-        progress.step(f"Replaying place {place}", (len(arms) + 1) * len(prompts)) as advance,
+        progress.step(
+            f"Replaying the {place_names(catalog, run)[place]}", (len(arms) + 1) * len(prompts)
+        ) as advance,
     ):
         said = prompts.answer_tokens()[answer_logits(runner, prompts, treatments(), advance).argmax(-1)]
     return said[:-1] == tokens, (said[-1] == tokens[partner])[tokens[partner] != tokens]
