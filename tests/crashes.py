@@ -79,9 +79,9 @@ def measure_each_task_once():
     """Then an ingest's time goes to writing, which is where a kill can do harm."""
     measure, measured = ingestion.measure, {}
 
-    def remembering(runner, prompts, held_out, job, *more):
+    def remembering(runner, book, prompts, held_out, job, *more):
         if job.task.name not in measured:
-            measured[job.task.name] = measure(runner, prompts, held_out, job, *more)
+            measured[job.task.name] = measure(runner, book, prompts, held_out, job, *more)
         return measured[job.task.name]
 
     ingestion.measure = remembering

@@ -25,6 +25,7 @@ from neuroncat.ingest.labels.regression import Column, Moments, Regression
 from neuroncat.ingest.labels.rules import Rulebook
 from neuroncat.ingest.labels.screening import Screen
 from neuroncat.ingest.labels.unseen_values import UnseenValues
+from neuroncat.ingest.model.threads import map_pieces
 
 MOST_LABELS = 4
 PRIMARY_SHARE = 0.10
@@ -114,11 +115,14 @@ class Fitter:
 
     def fit(self, sums: Sums, resolution: float = 0.0, primary_only: bool = False) -> FittedLabels:
         """A neuron that varies by less than `resolution` of its size is constant, and gets no label."""
-        step = 2560 if self.groups.device.type == "cpu" else 16_384
-        parts = (sums.take(slice(first, first + step)) for first in range(0, len(sums.centre), step))
-        return FittedLabels.cat(
-            [self.fit_moments(Moments(self.written, part, resolution), primary_only) for part in parts]
-        )
+        device = self.groups.device
+        step = 1280 if device.type == "cpu" else 16_384
+
+        def fit_part(first: int) -> FittedLabels:
+            part = sums.take(slice(first, first + step))
+            return self.fit_moments(Moments(self.written, part, resolution), primary_only)
+
+        return FittedLabels.cat(map_pieces(fit_part, range(0, len(sums.centre), step), device))
 
     def fit_moments(self, moments: Moments, primary_only: bool = False) -> FittedLabels:
         turns = 1 if primary_only else MOST_LABELS

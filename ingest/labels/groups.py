@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from neuroncat.ingest.model.threads import map_pieces
+
 PROMPTS_AT_ONCE = 2**17
 
 
@@ -151,12 +153,17 @@ class Groups:
 
     def sums(self, activations: Tensor) -> Sums:
         """From every prompt's activations, [prompts, neurons]."""
-        parts = []
-        for some in activations.split(neurons_at_once(len(activations), self.device), dim=1):
-            parts.append(Sums.zeros(self.size, some.float().mean(0)))
-            for bins, values in zip(self._all_bins, some.split(PROMPTS_AT_ONCE), strict=True):
-                parts[-1].add(bins, values.float())
-        return Sums.cat(parts)
+        every = self._all_bins
+
+        def of(some: Tensor) -> Sums:
+            some = some.contiguous().float()
+            sums = Sums.zeros(self.size, some.mean(0))
+            for bins, values in zip(every, some.split(PROMPTS_AT_ONCE), strict=True):
+                sums.add(bins, values)
+            return sums
+
+        pieces = activations.split(neurons_at_once(len(activations), self.device), dim=1)
+        return Sums.cat(map_pieces(of, pieces, self.device))
 
     @cached_property
     def _all_bins(self) -> list[Bins]:

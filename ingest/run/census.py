@@ -18,6 +18,7 @@ from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.ingest.dictionaries.features import Features
 from neuroncat.ingest.interventions.activations import sites
 from neuroncat.ingest.interventions.edits import Edit, intervene, treat
+from neuroncat.ingest.labels.rules import Rulebook
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.network import Site
 from neuroncat.ingest.progress import QUIET, Progress
@@ -32,6 +33,7 @@ SPLICED_PROMPTS = 200
 
 def measure_features(
     runner: Runner,
+    book: Rulebook,
     prompts: Prompts,
     held_out: np.ndarray,
     job: Job,
@@ -45,7 +47,7 @@ def measure_features(
             raise NeuroncatError(f"no feature of this dictionary fires at place {place} of these prompts")
     spliced = _spliced(runner, prompts, held_out, job.seed, progress)
     with runner.using(census.living):
-        measured = measure(runner, prompts, held_out, job, progress, checkpoint, census.living_fires)
+        measured = measure(runner, book, prompts, held_out, job, progress, checkpoint, census.living_fires)
     tables = {name: census.renumbered(rows) for name, rows in measured.tables.items()}
     return replace(measured, tables=tables | {"dictionary_layers": census.table(), "splices": spliced})
 

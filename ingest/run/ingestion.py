@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
@@ -13,6 +14,7 @@ from neuroncat.catalog.store.runs import Run, identity_of, now, twin_weights
 from neuroncat.catalog.tasks.halves import split
 from neuroncat.catalog.tasks.templates import Template
 from neuroncat.catalog.writer import Tables, free_name
+from neuroncat.ingest.labels.rules import Rulebook
 from neuroncat.ingest.model import devices
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.loading import Source
@@ -48,7 +50,7 @@ class Ingestion:
         if done := self.finished(job, template, known):
             return done, None
         # Only the model can say whether it wants a space after the template, and so whether a run is this one.
-        spaced = template and self.identity(job, f"{template.text} ")
+        spaced = job.name and template and self.identity(job, f"{template.text} ")
         self.check_name(job, [run for run in known if run.identity != spaced])
         typical = template or make_template(
             job.wordings[0], job.task, self.source.tokenizer, job.chat, job.start_token
@@ -67,7 +69,11 @@ class Ingestion:
                 "Some results are negative. SQL's % keeps the sign: (x % m + m) % m never does."
             )
 
-        problems, runner = job.problems(), self.runner
+        problems, tokenizer = job.problems(), self.source.tokenizer
+        with ThreadPoolExecutor(1) as pool:  # what needs no weights is done while they load
+            book = pool.submit(Rulebook, problems)
+            as_given = given and pool.submit(tokenize, tokenizer, given, problems)
+            runner = self.runner
         held_out = job.like.held_out if job.like else split(problems, job.seed)
         with runner.network.borrowed(), devices.refusing_when_full():
             fitting = problems.take(~held_out)
@@ -80,13 +86,17 @@ class Ingestion:
             if done := self.finished(job, template, known):
                 return done, None
             self.check_name(job, known)
-            prompts = tokenize(self.source.tokenizer, template, problems)
+            prompts = (
+                as_given.result()
+                if as_given and template == given
+                else tokenize(tokenizer, template, problems)
+            )
             if not runner.check_packing(prompts.sequences()):
                 self.progress.say("This model reads packed prompts differently, so it gets plain batches.")
             identity = self.identity(job, template.text)
             checkpoint = Checkpoint(folder, identity, self.progress, reserved=2 * cost.disk)
             measured = (measure_features if dictionary else measure)(
-                runner, prompts, held_out, job, self.progress, checkpoint
+                runner, book.result(), prompts, held_out, job, self.progress, checkpoint
             )
 
         network, source = runner.network, self.source

@@ -10,6 +10,7 @@ from neuroncat.ingest.labels.fitting import FLOAT32_NOISE, FittedLabels, Fitter
 from neuroncat.ingest.labels.groups import Groups, Sums, neurons_at_once
 from neuroncat.ingest.labels.regression import Moments
 from neuroncat.ingest.labels.rules import Rulebook
+from neuroncat.ingest.model.threads import map_pieces
 from neuroncat.ingest.run.outputs import OutputWeights
 
 
@@ -54,7 +55,9 @@ def weight_sums(groups: Groups, outputs: OutputWeights, marked: Tensor, answers:
     """Each marked neuron's weight on each prompt's answer, summed as if it were an activation."""
     weights, rows = (each.to(groups.device) for each in outputs.on_answers(marked, answers))
     pieces = weights.split(neurons_at_once(len(rows), rows.device), dim=1)
-    return Sums.cat([groups.sums(some.contiguous()[rows]) for some in pieces])
+    return Sums.cat(
+        map_pieces(lambda some: groups.sums(some.contiguous().index_select(0, rows)), pieces, rows.device)
+    )
 
 
 def direct_scores(book: Rulebook, groups: Groups, labels: FittedLabels, weights: Sums) -> Tensor:

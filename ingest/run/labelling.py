@@ -24,6 +24,7 @@ from neuroncat.ingest.labels.groups import Groups, Sums
 from neuroncat.ingest.labels.periods import sinusoids_of
 from neuroncat.ingest.labels.regression import Moments
 from neuroncat.ingest.labels.rules import Rulebook
+from neuroncat.ingest.model.threads import map_pieces
 from neuroncat.ingest.progress import Advance
 from neuroncat.ingest.prompts.tokens import Prompts
 from neuroncat.ingest.run.label_columns import (
@@ -70,8 +71,8 @@ class PlaceLabeller:
 
     @cached_property
     def grids(self) -> Tensor:
-        """[prompts, top neurons]"""
-        self.record.grids = self.record.grids[:, self.is_top]  # the control's are no longer needed
+        """[prompts, top neurons]. The control's are no longer needed, and are let go."""
+        self.record.grids = self.record.grids.index_select(1, self.is_top.nonzero()[:, 0])
         return self.record.grids
 
     def fit(self, advance: Advance) -> tuple[LabelList, np.ndarray, list[Heuristic]]:
@@ -138,14 +139,14 @@ class PlaceLabeller:
         fitter = Fitter(self.book, Written(groups), fine=False)
         fitter.chance = self.fine.chance
         waves = sinusoids_of(self.book, groups, problems)
-        labels, statistics = [], []
         together = 1 if groups.device.type == "cpu" else 2  # layers; a GPU is idle on less
-        for first in range(0, len(self.record.sums), together):
+
+        def fit_layers(first: int) -> tuple[FittedLabels, dict[str, Tensor]]:
             layers = self.record.sums[first : first + together]
             moments = Moments(fitter.written, Sums.cat(layers), self.resolution)
             if self.chance is None:
                 moments.varies[:] = False
-            labels.append(fitter.fit_moments(moments))
+            fitted = fitter.fit_moments(moments)
             own = {
                 "mean_activation": moments.mean,
                 "std_activation": moments.std,
@@ -158,9 +159,12 @@ class PlaceLabeller:
                     f"{name}_{variable}": x
                     for name, x in zip(("period", "phase", "periodic"), wave, strict=True)
                 }
-            statistics.append(own)
             advance(len(layers))
-        return FittedLabels.cat(labels), {
+            return fitted, own
+
+        found = map_pieces(fit_layers, range(0, len(self.record.sums), together), groups.device)
+        labels, statistics = zip(*found, strict=True)
+        return FittedLabels.cat(list(labels)), {
             name: torch.cat([own[name] for own in statistics]).float() for name in statistics[0]
         }
 

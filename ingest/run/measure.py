@@ -37,6 +37,7 @@ class Measured:
 
 def measure(
     runner: Runner,
+    book: Rulebook,
     prompts: Prompts,
     held_out: np.ndarray,
     job: Job,
@@ -54,7 +55,6 @@ def measure(
         effect = effect.where(effect > 0, -1 / (1 + fires))
     rank = effect.argsort(dim=-1, descending=True, stable=True).argsort(dim=-1) + 1
     top = _top_neurons(rank, job) if fires is None else (rank <= job.top) & (fires > 0)
-    book = Rulebook(prompts.problems)
     return_freed_memory()
     swept = sweep(
         runner,

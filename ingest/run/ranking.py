@@ -42,7 +42,8 @@ def attribute(
     runner: Runner, prompts: Prompts, held_out: np.ndarray, seed: int, progress: Progress = QUIET
 ) -> Attribution:
     samples = [sample_reads(prompts, half, seed) for half in (~held_out, held_out)]
-    with progress.step("Ranking neurons", sum(len(prompt) for prompt, _ in samples)) as advance:
+    units = "neurons" if runner.network.units is runner.network.neurons else "features"
+    with progress.step(f"Ranking {units}", sum(len(prompt) for prompt, _ in samples)) as advance:
         fitting, held = (_attribute_half(runner, prompts, *reads, advance) for reads in samples)
     return replace(
         fitting,

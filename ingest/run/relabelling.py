@@ -102,9 +102,11 @@ def store_family(
         with catalog.session(write=True) as connection:
             catalog.run(run)  # it may have been replaced while the model ran
             outdated = change.write(connection, tables, false_label_rate)
-        progress.say(f"Stored: {len(taking.addresses):,} neurons have new labels at place {place}.{outdated}")
+        progress.say(
+            f"Stored: {len(taking.addresses):,} {run.unit}s have new labels at place {place}.{outdated}"
+        )
     else:
-        progress.say("No top neuron takes one of these rules, so nothing is stored.")
+        progress.say(f"No top {run.unit} takes one of these rules, so nothing is stored.")
     return FamilyFit(
         best_first([row for row in taking.rows(book) if row["family"] == name]), false_label_rate
     )

@@ -1,5 +1,6 @@
 """What only a whole grid can tell: its bytes for storage, each label's overlap, and similar neurons."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from neuroncat.catalog.store.grids import LEVELS
 from neuroncat.ingest.labels.groups import Groups, neurons_at_once
 from neuroncat.ingest.labels.rules import Rulebook
+from neuroncat.ingest.model.threads import map_pieces
 
 NEIGHBOURS = 8
 NEIGHBOUR_SAMPLE = 2048
@@ -26,10 +28,12 @@ class Encoded:
         """From activations [prompts, neurons]."""
         low = grids.amin(0).float()
         step = (grids.amax(0).float() - low) / (LEVELS - 1)
-        codes = grids.new_empty(grids.shape[::-1], dtype=torch.uint8)
-        for some in _pieces(len(codes), len(grids), grids.device):
-            codes[some] = ((grids[:, some] - low[some]) / step[some]).nan_to_num_(0, 0, 0).round_().add_(1).T
-        return cls(codes, low, step)
+
+        def encode(some: slice) -> Tensor:
+            levels = ((grids[:, some] - low[some]) / step[some]).nan_to_num_(0, 0, 0).round_().add_(1)
+            return levels.byte().T.contiguous()
+
+        return cls(_by_pieces(encode, len(low), len(grids), grids.device), low, step)
 
 
 def overlap(book: Rulebook, groups: Groups, grids: Tensor, rule: Tensor, polarity: Tensor) -> Tensor:
@@ -39,9 +43,10 @@ def overlap(book: Rulebook, groups: Groups, grids: Tensor, rule: Tensor, polarit
     """
     prompts = len(grids)
     index = torch.as_tensor(groups.index.T, device=grids.device)
-    scores = torch.full(rule.shape, torch.nan, device=grids.device)
-    for some in _pieces(len(rule), prompts, grids.device):
-        values = grids[:, some].T.float().contiguous()
+
+    def score(some: slice) -> Tensor:
+        scores = torch.full(rule[some].shape, torch.nan, device=grids.device)
+        values = grids[:, some].contiguous().T.float().contiguous()
         # numpy's sort is ten times faster than torch's on a CPU.
         ordered = torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
         neuron, turn = (rule[some] >= 0).nonzero().T
@@ -58,8 +63,10 @@ def overlap(book: Rulebook, groups: Groups, grids: Tensor, rule: Tensor, polarit
         )
         beyond, tied = side.clamp(min=0), side.eq_(0)
         share_of_ties = (k - beyond.sum(1)) / tied.sum(1)
-        scores[some][neuron, turn] = (beyond.mul_(mask).sum(1) + share_of_ties * tied.mul_(mask).sum(1)) / k
-    return scores
+        scores[neuron, turn] = (beyond.mul_(mask).sum(1) + share_of_ties * tied.mul_(mask).sum(1)) / k
+        return scores
+
+    return _by_pieces(score, len(rule), prompts, grids.device)
 
 
 def neighbours(codes: Tensor, seed: int) -> tuple[Tensor, Tensor]:
@@ -67,17 +74,21 @@ def neighbours(codes: Tensor, seed: int) -> tuple[Tensor, Tensor]:
     count, prompts = codes.shape
     sample = torch.randperm(prompts, generator=torch.Generator().manual_seed(seed))[:NEIGHBOUR_SAMPLE]
     sketch = _standardised(codes[:, sample.to(codes.device)])
-    others, correlations = [], []
-    for some in _pieces(count, prompts, codes.device):
+
+    def nearest(some: slice) -> Tensor:
         likeness = (sketch[some] @ sketch.T).abs_()
         likeness.diagonal(some.start).fill_(-1)
-        others.append(likeness.topk(min(NEIGHBOURS, count - 1)).indices)
+        return likeness.topk(min(NEIGHBOURS, count - 1)).indices
+
+    def correlate(some: slice) -> Tensor:
         own = _standardised(codes[some])
-        exact = own.new_empty(others[-1].shape)
-        for turn, other in enumerate(others[-1].T):
-            exact[:, turn] = _standardised(codes[other]).mul_(own).sum(1)
-        correlations.append(exact)
-    return torch.cat(others), torch.cat(correlations).clamp(-1, 1)
+        exact = own.new_empty(others[some].shape)
+        for turn, other in enumerate(others[some].T):
+            exact[:, turn] = _standardised(codes.index_select(0, other)).mul_(own).sum(1)
+        return exact
+
+    others = _by_pieces(nearest, count, count, codes.device)
+    return others, _by_pieces(correlate, count, prompts, codes.device).clamp(-1, 1)
 
 
 def _standardised(codes: Tensor) -> Tensor:
@@ -86,6 +97,9 @@ def _standardised(codes: Tensor) -> Tensor:
     return values.div_(values.norm(dim=1, keepdim=True).clamp(min=1e-6))
 
 
-def _pieces(neurons: int, prompts: int, device: torch.device) -> list[slice]:
-    step = neurons_at_once(prompts, device)
-    return [slice(first, first + step) for first in range(0, neurons, step)]
+def _by_pieces(work: Callable[[slice], Tensor], neurons: int, width: int, device: torch.device) -> Tensor:
+    """The rows that `work` gives for all the neurons, taken a few at a time. It holds `width` values for each."""
+    step = neurons_at_once(width, device)
+    return torch.cat(
+        map_pieces(work, (slice(first, first + step) for first in range(0, neurons, step)), device)
+    )

@@ -15,7 +15,7 @@ from neuroncat.ingest.prompts.tokens import tokenize
 ADD = make_task("add")
 
 
-@pytest.mark.parametrize("shape", ["llama", "gpt2", "gptj", "gpt_neox", "bloom"])
+@pytest.mark.parametrize("shape", ["llama", "gpt2", "gptj", "gpt_neox", "bloom", "opt"])
 def test_packed_gradients_and_attention_match_a_plain_pass(shape):
     model, words = tiny.model(shape), tiny.tokenizer()
     prompts = tokenize(
@@ -40,7 +40,7 @@ def test_packed_gradients_and_attention_match_a_plain_pass(shape):
         output = model(torch.tensor([ids[:-1]]), output_attentions=True)
         logits = output.logits[0, -1]
         [gradient] = torch.autograd.grad(logits[ids[-1]] - logits[prompts.answer_tokens()].mean(), seen[-1])
-        assert slopes[read, 0] == pytest.approx(gradient[0, -1].numpy(), abs=1e-4)
+        assert slopes[read, 0] == pytest.approx(gradient.flatten(0, -2)[-1].numpy(), abs=1e-4)
         a, b = (len(str(operand[prompt[read]])) for operand in (prompts.problems.a, prompts.problems.b))
         pattern = output.attentions[1][0, :, -1].detach()
         groups = [pattern[:, 7 : 7 + a].sum(1), pattern[:, 7 + a], pattern[:, 8 + a : 8 + a + b].sum(1)]

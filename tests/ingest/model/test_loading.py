@@ -24,15 +24,19 @@ def hub(tmp_path, monkeypatch):
         def do_HEAD(self):
             _, _, name, _, revision, _ = self.path.split("/", 5)
             self.body = f'{{"revision": "{revision}"}}'.encode()
+            if self.path.endswith(".index.json"):
+                self.body = (
+                    b'{"weight_map": {"x": "1.safetensors", "y": "2.safetensors", "z": "1.safetensors"}}'
+                )
             refusal = {
                 "gated": (401, "GatedRepo"),
-                "tiny": None if revision in COMMITS else (404, "RevisionNotFound"),
+                "tiny": None if revision in (*COMMITS, *COMMITS.values()) else (404, "RevisionNotFound"),
             }
             status, code = refusal.get(name, (404, "RepoNotFound")) or (200, "")
             self.send_response(status)
             headers = {
                 "X-Error-Code": code,
-                "X-Repo-Commit": COMMITS.get(revision, ""),
+                "X-Repo-Commit": COMMITS.get(revision, revision),
                 "Content-Length": len(self.body),
             }
             for key, value in (headers | {"ETag": hashlib.sha1(self.body).hexdigest()}).items():
@@ -59,6 +63,17 @@ def hub(tmp_path, monkeypatch):
 
 def test_a_revision_is_known_by_its_commit(hub):
     assert {at: Files.find("lab/tiny", at, "config.json").fingerprint for at in COMMITS} == COMMITS
+
+
+def test_every_shard_is_downloaded_with_no_bar_of_the_hubs(hub, capsys):
+    files = Files.find("lab/tiny", None, "config.json")
+    capsys.readouterr()
+    assert files.has_weights("model.safetensors")
+    assert sorted(path.name for path in files.folder.glob("*.safetensors")) == [
+        "1.safetensors",
+        "2.safetensors",
+    ]
+    assert "%|" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

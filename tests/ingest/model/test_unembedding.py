@@ -53,3 +53,20 @@ def test_logits_are_exact_for_what_the_final_norm_gave_and_have_gradients(case, 
     assert exact.abs().max() > 16
     assert (output.logits - exact).abs().max() < 1e-4
     assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_chosen_tokens_get_their_usual_logits_and_no_other_gets_a_number(case):
+    shape, settings, _ = CASES[case]
+    model = tiny.model(shape, **settings)
+    if case == "adapted":
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+        )
+    if case == "offloaded":
+        cpu_offload(model, torch.device("cpu"))
+    network, tokens = find_model(model, tiny.tokenizer()).load(), torch.tensor([9, 2, 40])
+    with network.borrowed():
+        every, some = (network.forward(*network.probe(), {}, chosen).logits for chosen in (None, tokens))
+    assert torch.allclose(some[:, tokens], every[:, tokens], atol=1e-5)
+    assert some.isfinite().sum(1).tolist() == [3] * 4
