@@ -103,3 +103,8 @@ def test_the_command_stores_its_rows_once_and_they_merge(trained, command, tmp_p
 def test_bad_input_gets_one_line(trained, command, arguments, cause):
     code, out, err = command("replay", *arguments, "--db", trained.path)
     assert (code, out, err.count("\n")) == (1, "", 1) and cause in err
+
+
+def test_it_says_when_no_prompt_has_a_partner(trained, command):
+    code, out, err = command("replay", "--sample", 1, "--labels", 1, "--db", trained.path)
+    assert code == 0 and "other_prompt" not in out and "The units digit has no other_prompt arm" in err
