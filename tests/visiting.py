@@ -23,7 +23,9 @@ def script(title, path):
 def visit(catalog, title, **parameters):
     page = AppTest.from_function(script, args=(title, str(catalog.path)), default_timeout=60)
     page.query_params.update(parameters)
-    return page.run()
+    # Each new AppTest would read the metadata of every installed package, in search of components. We use none.
+    with patch("streamlit.components.v2.manifest_scanner.scan_component_manifests", list):
+        return page.run()
 
 
 def words(page):
