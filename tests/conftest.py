@@ -1,32 +1,59 @@
+"""Imports wait until they are needed, since the process that hands the tests out needs none."""
+
 import gc
 import shutil
 
 import pytest
-import tiny
 
-from neuroncat import Catalog
-from neuroncat.ingest import ingest
-from neuroncat.ingest.progress import QUIET
+# Each takes long enough to leave a worker running alone at the end, if it came late.
+LONGEST = (
+    "test_stand_in",
+    "test_crashes",
+    "test_cluster",
+    "test_docs",
+    "test_browser",
+    "test_tasks",
+    "test_formats",
+)
+
+
+def pytest_collection():
+    gc.disable()
 
 
 def pytest_collection_modifyitems(items):
-    """The longest single tests go first, so that no worker is left to run one alone at the end."""
-    items.sort(key=lambda item: item.path.stem not in ("test_stand_in", "test_crashes", "test_cluster"))
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
 
 
 def pytest_collection_finish():
     """What has been imported never dies, so spare the garbage collector from going through it."""
     gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def rules_are_listed_once():
+    import shortcuts
+
+    with shortcuts.listing_rules_once():
+        yield
 
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
+    import tiny
+
     return tiny.save(tmp_path_factory.mktemp("modèle à moi"), tiny.model())
 
 
 @pytest.fixture(scope="session")
 def shared_catalog(tmp_path_factory, model_folder):
     """One run, named "tiny": a random Llama on addition 0-19, with grids for 12 of each layer's 48 neurons."""
+    from neuroncat import Catalog
+    from neuroncat.ingest import ingest
+    from neuroncat.ingest.progress import QUIET
+
     path = tmp_path_factory.mktemp("catalog") / "shared.duckdb"
     ingest(
         model_folder,
@@ -44,6 +71,8 @@ def shared_catalog(tmp_path_factory, model_folder):
 @pytest.fixture
 def catalog(shared_catalog, tmp_path):
     """A copy of the shared catalog that a test may change."""
+    from neuroncat import Catalog
+
     return Catalog(shutil.copy(shared_catalog.path, tmp_path / "it's mine, é.duckdb"))
 
 

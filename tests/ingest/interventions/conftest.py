@@ -6,7 +6,7 @@ from neuroncat.ingest import ingest
 from neuroncat.ingest.progress import QUIET
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def adder(tmp_path_factory):
     """A tiny model trained just enough to add, so that there is accuracy to lose; and its catalog's bytes."""
     folder, model = tmp_path_factory.mktemp("adder"), tiny.trained(operands=10, steps=250, batch=100)

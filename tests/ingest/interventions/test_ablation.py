@@ -179,11 +179,13 @@ def test_merging_brings_runs_bags_and_results_once(catalog, trained, tmp_path):
     )
     record(catalog, [tuple(last.values())], progress=QUIET)
     assert not any(row["added"] for row in merge(joined, catalog.path, trained.path))
-    for table in tables_with("run"):
-        columns = "COLUMNS(name -> name NOT IN ('bag', 'created', 'experiment'))"
-        query = f"SELECT {columns} FROM {table} WHERE run = $run ORDER BY ALL"
-        for source in (catalog, trained):
-            assert joined.sql(query, run=source.run().run) == source.sql(query, run=source.run().run)
+    columns = "COLUMNS(name -> name NOT IN ('bag', 'created', 'experiment'))"
+    for source in (catalog, trained):
+        with joined.session(), source.session():
+            run = source.run().run
+            for table in tables_with("run"):
+                query = f"SELECT {columns} FROM {table} WHERE run = $run ORDER BY ALL"
+                assert joined.sql(query, run=run) == source.sql(query, run=run)
     assert joined.sql("SELECT DISTINCT bag FROM ablation_results WHERE run != 'tiny'") == [{"bag": "mine-2"}]
 
 

@@ -62,9 +62,13 @@ def test_a_cluster_that_loses_a_worker_gives_the_one_process_catalog(cluster, mo
     runs = ingest(model_folder, spread.path, ray=cluster, **SETTINGS)
     ingest(model_folder, alone.path, **SETTINGS)
     assert killed
-    for table in tables_with("run"):
-        query = f"SELECT COLUMNS(name -> name != 'created') FROM {table} ORDER BY ALL"
-        for ours, theirs in zip(spread.sql(query), alone.sql(query), strict=True):
+    queries = [
+        f"SELECT COLUMNS(name -> name != 'created') FROM {table} ORDER BY ALL" for table in tables_with("run")
+    ]
+    with spread.session(), alone.session():
+        tables = [(spread.sql(query), alone.sql(query)) for query in queries]
+    for both in tables:
+        for ours, theirs in zip(*both, strict=True):
             # Another number of threads adds in another order.
             assert {
                 key: pytest.approx(value, abs=1e-4) if isinstance(value, float | list) else value

@@ -64,8 +64,11 @@ def test_another_method_or_other_families_make_a_new_run(tmp_path, model_folder,
 def test_the_same_command_gives_the_same_catalog(catalog, shared_catalog, model_folder):
     [again] = ingest(model_folder, catalog.path, **SHARED, overwrite=True, progress=QUIET)
     assert again.created > shared_catalog.run().created
-    for table in set(tables_with("run")) - {"runs"}:
-        assert catalog.sql(f"FROM {table} ORDER BY ALL") == shared_catalog.sql(f"FROM {table} ORDER BY ALL")
+    with catalog.session(), shared_catalog.session():
+        for table in set(tables_with("run")) - {"runs"}:
+            assert catalog.sql(f"FROM {table} ORDER BY ALL") == shared_catalog.sql(
+                f"FROM {table} ORDER BY ALL"
+            )
 
 
 def test_retrained_weights_are_a_new_run(tmp_path):

@@ -28,7 +28,10 @@ def forbid_loading(monkeypatch):
 
 
 def contents(catalog):
-    return [catalog.sql(f"SELECT * EXCLUDE (run) FROM {name} ORDER BY ALL") for name in ("studies", *TABLES)]
+    with catalog.session():
+        return [
+            catalog.sql(f"SELECT * EXCLUDE (run) FROM {name} ORDER BY ALL") for name in ("studies", *TABLES)
+        ]
 
 
 def test_all_stores_every_study_and_one_report_and_a_repeat_only_reads(
