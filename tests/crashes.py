@@ -3,6 +3,7 @@
 It is a program of its own so that it can import everything and measure each run once, and fork a victim for each try.
 """
 
+import gc
 import os
 import random
 import resource
@@ -13,6 +14,8 @@ import time
 import traceback
 from collections import Counter
 from pathlib import Path
+
+import shortcuts
 
 from neuroncat import Catalog, NeuroncatError
 from neuroncat.catalog import compose
@@ -119,6 +122,7 @@ def main(model, original, folder):
         "merge": (20, lambda: merge(victim, other.path)),
         "bag": (20, lambda: save_bag(victim, "new", everything, overwrite=True)),
     }
+    gc.freeze()  # or a collection in a fork would copy all of memory
     seeded, outcomes = random.Random(0), Counter()
     for name, (tries, work) in jobs.items():
         reset()
@@ -145,4 +149,5 @@ def main(model, original, folder):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with shortcuts.listing_rules_once():
+        main(*sys.argv[1:])

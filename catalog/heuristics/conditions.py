@@ -85,7 +85,7 @@ class Term(ABC):
         return f"{self._words} is {either(words[code] for code in codes)}"
 
     def __and__(self, other: "Term | Heuristic") -> "Heuristic":
-        return Heuristic((self, *Heuristic.of(other).terms))
+        return Heuristic((self, other) if isinstance(other, Term) else (self, *Heuristic.of(other).terms))
 
     @property
     def _words(self) -> str:

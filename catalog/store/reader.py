@@ -72,14 +72,15 @@ class Catalog(Database):
 
     def problems(self, run: RunName = None, place: int = 0) -> tuple[Problems, np.ndarray]:
         """The problems whose answer has this place, ordered by a then b, and which of them are held out."""
-        run = self.run(run)
-        self.check_place(run, place)
-        found = self.arrays(
-            "SELECT a, b, held_out FROM prompts WHERE run = $run AND len(answer_ids) > $place ORDER BY a, b",
-            run=run.run,
-            place=place,
-        )
-        return Problems(self.task(run), found["a"], found["b"]), found["held_out"]
+        with self.session():
+            run = self.run(run)
+            self.check_place(run, place)
+            found = self.arrays(
+                "SELECT a, b, held_out FROM prompts WHERE run = $run AND len(answer_ids) > $place ORDER BY a, b",
+                run=run.run,
+                place=place,
+            )
+            return Problems(self.task(run), found["a"], found["b"]), found["held_out"]
 
     def written(self, run: Run, place: int) -> np.ndarray:
         """For each of `problems(run, place)`, the answer tokens before the place: aligned right, and -1 for none."""
@@ -93,10 +94,11 @@ class Catalog(Database):
 
     def matching(self, condition: str, run: RunName = None, place: int = 0) -> np.ndarray:
         """Which of `problems(run, place)` meet a condition: a phrase such as "ends in 3", or SQL on `prompts`."""
-        sql = phrases.as_sql(condition, self.task(run := self.run(run)))
-        query = f"SELECT coalesce(({sql}\n), false) AS holds, len(answer_ids) AS length FROM prompts WHERE run = $run"
-        with self.using_condition(sql, "prompts", condition):
-            found = self.arrays(f"{query} ORDER BY a, b", run=run.run)
+        with self.session():
+            sql = phrases.as_sql(condition, self.task(run := self.run(run)))
+            query = f"SELECT coalesce(({sql}\n), false) AS holds, len(answer_ids) AS length FROM prompts"
+            with self.using_condition(sql, "prompts", condition):
+                found = self.arrays(f"{query} WHERE run = $run ORDER BY a, b", run=run.run)
         if len(found["holds"]) != run.prompts:
             raise NeuroncatError(f"{condition!r} is not a condition on each prompt by itself")
         return found["holds"][found["length"] > place]

@@ -20,8 +20,9 @@ from sqlalchemy.pool import StaticPool
 from neuroncat.catalog.store import paths, schema
 from neuroncat.catalog.store.literals import quoted
 
-KEPT = 4
-LARGE_BYTES = 400_000_000
+KEPT = 6
+SMALL_BYTES, LARGE_BYTES = 16_000_000, 400_000_000
+Tuning = tuple[tuple[str, int], ...]  # settings of DuckDB
 
 # DuckDB goes on allowing the files that are attached at this moment.
 _SEAL = (
@@ -34,22 +35,18 @@ _OBJECTS = (
     " SELECT database_name FROM duckdb_views() WHERE NOT internal) WHERE database_name != 'neuroncat'"
 )
 # By process: a fork lacks the threads of its parent's instances, so it can neither use nor close them.
-_idle: defaultdict[int, dict[tuple[Path, bool], "Sandbox"]] = defaultdict(dict)
+_idle: defaultdict[int, dict[tuple[Path, Tuning], "Sandbox"]] = defaultdict(dict)
 
 
 class Sandbox:
-    def __init__(self, path: Path, large: bool, spill: Path) -> None:
+    def __init__(self, path: Path, tuning: Tuning, spill: Path) -> None:
         from duckdb_sqlalchemy import ConnectionWrapper
 
         settings: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-        if large:
-            # After a write, DuckDB merges row groups that have few rows. That keeps bags compact, but a run's grids
-            # are few rows too: it would copy gigabytes, and leave the file nearly twice as large.
-            settings["max_vacuum_tasks"] = 0
         self.path, self.spill, self.sealed = path, spill, False
         self.objects = 0  # how many views of ours it holds
         self.migrated: Hashable = None  # if some of them show an older format as today's, that file's stamp
-        self.raw = raw = duckdb.connect(config={**settings, "temp_directory": str(spill)})
+        self.raw = raw = duckdb.connect(config={**settings, **dict(tuning), "temp_directory": str(spill)})
         self.engine = create_engine("duckdb://", creator=lambda: ConnectionWrapper(raw), poolclass=StaticPool)
 
     def attach(self, write: bool) -> None:
@@ -85,7 +82,7 @@ class Sandbox:
 @contextmanager
 def borrowed(path: Path, write: bool) -> Iterator[Sandbox]:
     """An instance for the block to attach the file to. The caller keeps threads apart."""
-    idle, key = _idle[os.getpid()], (path.resolve(), path.stat().st_size > LARGE_BYTES)
+    idle, key = _idle[os.getpid()], (path.resolve(), _tuning(path.stat().st_size, write))
     sandbox, keep = _woken(idle.pop(key, None), write), False
     sandbox = sandbox or Sandbox(*key, spill=Path(tempfile.mkdtemp(prefix="neuroncat-")))
     try:
@@ -99,6 +96,15 @@ def borrowed(path: Path, write: bool) -> Iterator[Sandbox]:
         idle[key] = sandbox
         if len(idle) > KEPT:
             idle.pop(next(iter(idle))).raw.close()
+
+
+def _tuning(size: int, write: bool) -> Tuning:
+    if size > LARGE_BYTES:
+        # After a write, DuckDB merges row groups that have few rows. That keeps bags compact, but a run's grids
+        # are few rows too: it would copy gigabytes, and leave the file nearly twice as large.
+        return (("max_vacuum_tasks", 0),)
+    # Tables this small are not split between threads, and waking the others adds a third to a call.
+    return (("threads", 1),) if size < SMALL_BYTES and not write else ()
 
 
 def _woken(sandbox: Sandbox | None, write: bool) -> Sandbox | None:

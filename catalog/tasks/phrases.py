@@ -7,6 +7,7 @@ one of `PREDICATES`. Whatever a heuristic's description can say is a phrase, and
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.tasks.task import Task
@@ -36,7 +37,7 @@ class _Topic:
     words: tuple[str, ...]  # that its values stand for
     others: dict[str, str]  # every subject's SQL, by its name
 
-    @property
+    @cached_property
     def values(self) -> str:
         """A pattern for what it can be compared with."""
         return _any([*map(_tidy, self.words), *self.others, "b's"], rf"-?{_WHOLE}")

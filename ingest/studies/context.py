@@ -103,10 +103,12 @@ class Context:
     def problems(self, held_out: bool, right: bool = True) -> Problems:
         """A half of the run's problems, shuffled; with `right`, those that the model gets right."""
         catalog, run = self.subject.catalog, self.subject.run
-        problems, half = catalog.problems(run)
+        if "problems" not in self.memo:
+            with catalog.session():
+                self.memo["problems"] = *catalog.problems(run), catalog.matching("correct", run)
+        problems, half, correct = self.memo["problems"]
         usable = half == held_out
         if right:
-            correct = catalog.matching("correct", run)
             if min((correct & half).sum(), (correct & ~half).sum()) >= FEWEST_RIGHT:
                 usable &= correct
             else:

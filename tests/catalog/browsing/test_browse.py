@@ -14,6 +14,8 @@ from neuroncat.catalog.heuristics import OneOf, Range, Residues
 from neuroncat.catalog.tasks.definitions import make_task
 from neuroncat.catalog.tasks.task import Problems
 
+SEVEN_PLUS_FIFTEEN = Problems(make_task("add"), np.array([7]), np.array([15]))
+
 
 def covers(term, number):
     return isinstance(term, Range | OneOf) and term.variable.isalpha() and term.holds(np.array([number]))[0]
@@ -37,9 +39,7 @@ FILTERS = [
     ({"search": "15"}, lambda label, rule: any(covers(term, 15) for term in rule.terms)),
     (
         {"search": "7+15="},
-        lambda label, rule: (
-            rule.mask(Problems(make_task("add"), np.array([7]), np.array([15])))[0] == label["active_inside"]
-        ),
+        lambda label, rule: rule.mask(SEVEN_PLUS_FIFTEEN)[0] == label["active_inside"],
     ),
     ({"search": "The Result"}, lambda label, rule: "the result" in rule.english),
 ]

@@ -170,7 +170,7 @@ def test_a_call_leaves_the_file_free_and_the_next_sees_only_the_file(catalog):
 
 def test_the_sandbox_is_reused_and_stays_shut(catalog, tmp_path):
     (tmp_path / "secret.txt").write_text("secret")
-    with catalog.session(write=True) as connection:
+    with catalog.session() as connection:
         first = file.driver(connection)
     with pytest.raises(NeuroncatError, match="Permission"), catalog.session() as connection:
         assert file.driver(connection) is first
