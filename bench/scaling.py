@@ -1,4 +1,7 @@
-"""Time and memory of a whole ingest for ten times the prompts, on a toy model so that our own work shows."""
+"""Time and memory of a whole ingest for ten times the prompts, on a toy model so that our own work shows.
+
+Each time stands beside the estimate that the ingest gives beforehand.
+"""
 
 import multiprocessing
 import resource
@@ -12,14 +15,21 @@ from shapes import random_llama
 
 from neuroncat import Catalog
 from neuroncat.catalog.store.rows import Row, Rows
+from neuroncat.catalog.tasks.definitions import make_task
+from neuroncat.catalog.tasks.templates import Template
 from neuroncat.ingest import ingest
+from neuroncat.ingest.model.loading import find_model
 from neuroncat.ingest.model.network import Network
 from neuroncat.ingest.progress import QUIET
+from neuroncat.ingest.run.cost import estimate
+from neuroncat.ingest.run.settings import Job
 
 
 def one(operator: str, digits: int, hi: int, top: int) -> Row:
     model, tokenizer = random_llama("toy", digits)
     Network(model, tokenizer)  # so that the imports are not timed
+    job = Job(make_task(operator, operands=(0, hi)), "bare", False, top, 0, None, None, None)
+    estimated = estimate(find_model(model, tokenizer), job, Template.find("bare", job.task)).seconds
     with tempfile.TemporaryDirectory() as folder:
         db = Path(folder) / "c.duckdb"
         settings = {"ops": operator, "operands": (0, hi), "template": "bare", "top": top, "progress": QUIET}
@@ -28,6 +38,7 @@ def one(operator: str, digits: int, hi: int, top: int) -> Row:
             "digits a token": digits,
             "operands": f"0-{hi}",
             "seconds": timed(partial(ingest, model, db, tokenizer=tokenizer, **settings)),
+            "estimated": estimated,
             "peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
             "file MB": db.stat().st_size / 1e6,
             **Catalog(db).sql("""SELECT count(*) AS "answer tokens" FROM predictions""")[0],

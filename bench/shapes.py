@@ -7,7 +7,11 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 #          layers, d_model, neurons, heads, key-value heads, vocabulary
-SHAPES = {"llama-8b": (32, 4096, 14_336, 32, 8, 128_256), "toy": (2, 64, 256, 4, 2, 1200)}
+SHAPES = {
+    "llama-8b": (32, 4096, 14_336, 32, 8, 128_256),
+    "thin": (32, 16, 128, 1, 1, 1200),
+    "toy": (2, 64, 256, 4, 2, 1200),
+}
 
 
 def random_llama(shape: str, digits: int = 3) -> tuple[Any, Any]:

@@ -23,7 +23,7 @@ from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.ingest.interventions.ablation import ablate
 from neuroncat.ingest.model import devices
 from neuroncat.ingest.progress import QUIET
-from neuroncat.ingest.run.cost import flops
+from neuroncat.ingest.run.duration import flops
 from neuroncat.ingest.run.pipeline import ingest
 
 LAYERS, NEURONS = 2, 64

@@ -1,10 +1,7 @@
 """What a run will cost in time, memory and disk, worked out before the weights are read."""
 
-import math
 import shutil
-import time
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +19,12 @@ from neuroncat.ingest.model.devices import size_text
 from neuroncat.ingest.model.loading import Source
 from neuroncat.ingest.model.packing import pack
 from neuroncat.ingest.prompts.tokens import tokenize
-from neuroncat.ingest.run import ranking
+from neuroncat.ingest.run.duration import Work
 from neuroncat.ingest.run.settings import Job
 
 ROW_BYTES = 110  # of a neuron's statistics and labels at one place, once compressed
 PROMPT_BYTES = 2000  # its text, tokens, and group in each grouping
 WORKSPACE = {True: 5e8, False: 4e9}  # for a batch, or for labelling: on a CPU, and on a GPU
-BEYOND_PRODUCTS = 1.6  # a whole run, relative to the model's matrix products at full speed
 
 
 @dataclass(frozen=True)
@@ -40,15 +36,10 @@ class Cost:
     disk: int
 
     def __str__(self) -> str:
-        duration = (
-            f"{self.seconds / 3600:.1f} h"
-            if self.seconds > 5400
-            else f"{max(1, round(self.seconds / 60))} min"
-        )
         memory = f"{size_text(self.memory)} of memory"
         if self.host_memory:
             memory += f" on the GPU, {size_text(self.host_memory)} on the host"
-        return f"{self.prompts:,} prompts: roughly {duration}, {memory} and {size_text(self.disk)} of disk"
+        return f"{self.prompts:,} prompts: roughly {_time_text(self.seconds)}, {memory} and {size_text(self.disk)} of disk"
 
     def check_fits(self, source: Source, folder: Path) -> None:
         if self._shortage(source.device, folder):
@@ -65,6 +56,12 @@ class Cost:
             if needed > free:
                 return f"{size_text(needed)} of {what}, and {size_text(free)} is free"
         return None
+
+
+def _time_text(seconds: float) -> str:
+    if seconds < 120:
+        return f"{max(5, 5 * round(seconds / 5))} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 def estimate(source: Source, job: Job, template: Template) -> Cost:
@@ -86,17 +83,15 @@ def estimate(source: Source, job: Job, template: Template) -> Cost:
         source.tokenizer, template, problems.take(slice(len(problems) // 2, len(problems) // 2 + 500))
     )
     tokens = len(problems) * pack(run_of_rows.sequences(), ROW_WIDTH).tokens.size / len(run_of_rows)
-    tokens *= 2 if source.dictionary else 1
-    tokens += 40 * min(len(problems), 2 * ranking.SAMPLE)  # ranking, and trying templates
 
-    weights = sum(part.numel() for part in model.parameters())
     reads = len(problems) * spread.answer_lengths.mean()
     grids = layers * min(job.top, width)
     distinct = [len(np.unique(problems[variable])) for variable in ("a", "b", "result")]
     groups = 200 + sum(count if count <= MOST_VALUES else 1000 for count in distinct)
     disk = spread.places * (grids * job.task.defined.size + layers * width * ROW_BYTES)
+    unloaded = _weight_bytes(model, anatomy, itemsize) if source.model is None else 0
     memory = (
-        (_weight_bytes(model, anatomy, itemsize) if source.model is None and not source.spread else 0)
+        (0 if source.spread else unloaded)
         + spread.places * (2 * groups + len(spread.answer_tokens())) * layers * width * 4
         + (reads * (grids + control.drawn_neurons(len(problems))) + len(problems) * grids) * itemsize
         + WORKSPACE[source.device.type == "cpu"] * min(1, layers * width / 80_000)
@@ -104,8 +99,26 @@ def estimate(source: Source, job: Job, template: Template) -> Cost:
     on_host = len(problems) * PROMPT_BYTES + disk  # the tables wait there to be written
     if source.device == devices.CPU:
         memory, on_host = memory + on_host, 0
-    seconds = BEYOND_PRODUCTS * 2 * weights * tokens / flops(source.device, devices.DTYPES[source.dtype])
+    work = Work(
+        prompts=len(problems),
+        places=spread.places,
+        reads=reads,
+        swept_tokens=tokens * (2 if source.dictionary else 1),
+        own_tokens=spread.lengths.mean() - (spread.tokens == spread.tokens[0]).all(0).argmin(),
+        racing=len(job.wordings) > 1 and not job.like,
+        block_weights=_block_weights(anatomy),
+        unembedding_weights=sum(part.numel() for part in anatomy.unembed.parameters()),
+        neurons=layers * width,
+        grids=grids,
+        groups=groups,
+        loaded_bytes=unloaded,
+    )
+    seconds = work.seconds(source.device, devices.DTYPES[source.dtype])
     return Cost(len(problems), seconds, int(memory), on_host, disk)
+
+
+def _block_weights(anatomy: Anatomy) -> int:
+    return sum(part.numel() for layer in anatomy.layers for part in layer.block.parameters())
 
 
 def _weight_bytes(skeleton: Any, anatomy: Anatomy, itemsize: int) -> float:
@@ -113,22 +126,6 @@ def _weight_bytes(skeleton: Any, anatomy: Anatomy, itemsize: int) -> float:
     every = sum(part.numel() for part in skeleton.parameters())
     if not (quantised := getattr(skeleton.config, "quantization_config", None)):
         return every * itemsize
-    in_blocks = sum(part.numel() for layer in anatomy.layers for part in layer.block.parameters())
+    in_blocks = _block_weights(anatomy)
     eight_bits = quantised.get("load_in_8bit") or quantised.get("quant_method") == "fp8"
     return (every - in_blocks) * itemsize + in_blocks * quantised.get("bits", 8 if eight_bits else 4) / 8
-
-
-@cache
-def flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The best of a quarter of a second's matrix products, which grow until they keep the device busy."""
-    largest = min(4096, math.isqrt(devices.free_bytes(device) // 16))
-    side, best, times = 128, 0.0, list[float]()
-    while sum(times[1:]) < 0.25:  # the first waits for libraries to load, and for threads and clocks to wake
-        matrix = torch.ones(side, side, device=device, dtype=dtype)
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - start)
-        best = max(best, 2 * side**3 / times[-1])
-        if times[-1] < 0.005 and 2 * side <= largest:
-            side *= 2
-    return best

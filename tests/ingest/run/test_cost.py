@@ -35,7 +35,8 @@ def attempt(tmp_path, monkeypatch):
 
     tiny.tokenizer(whole_numbers=True).save_pretrained(tmp_path)
     monkeypatch.setattr(devices, "find_device", lambda _: GPU)
-    monkeypatch.setattr("neuroncat.ingest.run.cost.flops", lambda *_: 1e14)
+    monkeypatch.setattr("neuroncat.ingest.run.duration.flops", lambda *_: 6e14)
+    monkeypatch.setattr("neuroncat.ingest.run.duration.bandwidth", lambda *_: 3e12)
     monkeypatch.setattr("neuroncat.ingest.model.loading.Source.load", admit)
     return run
 
