@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.ingest import ingest
 from neuroncat.ingest.progress import QUIET
-from neuroncat.ingest.run import ingestion, measure, pipeline
+from neuroncat.ingest.run import checkpoints, ingestion, measure, pipeline
 
 TOP = 10
 REPEATS = dict.fromkeys(("stored_neurons", "stored_labels"), SHAPES["llama-8b"][2] // SHAPES["thin"][2])
@@ -75,6 +75,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         settings: dict[str, Any] = {"tokenizer": tokenizer, "template": "bare", "top": TOP, "progress": QUIET}
         ingest(model.to("fake:0"), Path(folder) / "warm.duckdb", operands="0-9", **settings)
+        stack.enter_context(
+            patch.object(checkpoints, "LEAST_SECONDS", 1e9)
+        )  # a GPU's sweep ends before the first
         stack.enter_context(clock)
         clock.overhead = clock.host_seconds(lambda: [probe.dim() for _ in range(10**5)]) / 10**5
         for step, (module, name) in STEPS.items():
