@@ -39,6 +39,7 @@ STAND_INS = {
     "30:7": "0:7",
     "24.2,24.9": "1.2,1.3",
     "top=5": "top=2",
+    '["base", "tuned"]': f'["{RUN}", "{RUN}"]',
     '"0-49"': '"0-11"',
     '0: "60GB", ': "",
     "/data/checkpoints": "checkpoints",
