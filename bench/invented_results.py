@@ -1,7 +1,7 @@
 """Adds invented bags, notes and results to each run of a catalog, for timing what reads them. Use it on a copy."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, product
 from pathlib import Path
 
@@ -15,10 +15,11 @@ from neuroncat.catalog.bags.designs import ARMS, SAMPLE
 from neuroncat.catalog.neuron_notes import add_notes
 from neuroncat.catalog.store.rows import Row
 from neuroncat.catalog.store.runs import METHOD, Run, identity_of, now
+from neuroncat.catalog.store.schema import tables_with
 from neuroncat.catalog.tasks.task import Problems
 from neuroncat.catalog.traces import CHECKS, LOGIT, node_name
 from neuroncat.catalog.traces.requests import NODES, TraceRequest
-from neuroncat.catalog.writer import Tables, numbered, result_name, write_experiment
+from neuroncat.catalog.writer import Tables, numbered, result_name, write_experiment, write_run
 
 BAGS, MEMBERS, NOTES, TRACES = 5, 50, 100, 2  # usual numbers for a run
 TOKENS = ["<s>", "a", "op", "b", "="]
@@ -67,7 +68,7 @@ class Inventor:
         nodes = [{"node": f"T{at}", "kind": "token", "position": at} for at in (1, 3)] + self._nodes()
         about = {
             "prompt": prompt,
-            **request.operands,
+            **request.problem.operands,
             "place": 0,
             "tokens": TOKENS,
             "lead": 9.0,
@@ -144,10 +145,22 @@ def add_results(catalog: Catalog, run: Run, times: int = 1) -> list[str]:
     return traced
 
 
+def repeat_runs(catalog: Catalog, times: int) -> None:
+    """Store each run so many times in all, without its bags and results."""
+    for run, turn in product(catalog.runs(), range(1, times)):
+        with catalog.session(write=True):
+            names = set(tables_with("run")) - {"runs", *tables_with("bag"), *tables_with("experiment")}
+            tables = {name: catalog.arrow(f"FROM {name} WHERE run = $run", run=run.run) for name in names}
+            write_run(
+                catalog, replace(run, identity=identity_of({run.identity: turn}), created=now()), tables
+            )
+
+
 def main(db: Path, times: int = 1) -> None:
     catalog = Catalog(db)
     for run in catalog.runs():
         add_results(catalog, run, times)
+    repeat_runs(catalog, times)
 
 
 if __name__ == "__main__":

@@ -20,9 +20,11 @@ from playwright.sync_api import Page, sync_playwright
 
 from neuroncat import Catalog
 from neuroncat.app.server import HOST, free_port
+from neuroncat.catalog.bags import list_bags
 from neuroncat.catalog.store.rows import Rows
 from neuroncat.catalog.store.runs import Run
 from neuroncat.catalog.tasks.built_in import OPERATORS
+from neuroncat.catalog.traces.requests import list_traces
 
 # Follows a link, and gives the seconds until the server's script has ended and until every chart is drawn.
 VISIT = """async (address) => {
@@ -66,7 +68,12 @@ def views(catalog: Catalog, run: Run) -> list[tuple[str, dict[str, object]]]:
         *(("heuristics", chosen) for chosen in ({}, {"search": "mod 10"})),
         *(("prompt", {"prompt": f"{a}{symbol}{b}", "by": by}) for by in ("family", "heuristic")),
         ("prompt", {"prompt": f"{a - 1}{symbol}{b}"}),
-        *((page, {}) for page in ("heads", "bags", "studies", "sql")),
+        *(("prompt", {"prompt": row["prompt"]}) for row in list_traces(catalog, run)[:1]),
+        *(
+            ("bags", {"bag": row["bag"]})
+            for row in [row for row in list_bags(catalog) if row["run"] == run.run][-1:]
+        ),
+        *((page, {}) for page in ("errors", "heads", "studies", "sql")),
     ]
 
 
@@ -122,7 +129,9 @@ def main(db: Path = Path("neuroncat.duckdb"), run: str | None = None) -> None:
     finally:
         server.process.terminate()
     print(
-        rows.to_table(), f"Peak memory of the server and its SQL process: {server.peak / 1e9:.2f} GB", sep=""
+        rows.to_markdown(),
+        f"\nPeak memory of the server and its SQL process: {server.peak / 1e9:.2f} GB",
+        sep="",
     )
 
 
