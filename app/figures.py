@@ -93,7 +93,7 @@ def means(of: Portrait, variable: str, modulus: int | None = None) -> go.Figure:
 def histogram(of: Portrait) -> go.Figure:
     """On a log scale, because the prompts on which a neuron fires are often few."""
     x, series = of.histogram()
-    layout = {"barmode": "overlay", "bargap": 0.05, "yaxis": {"type": "log", "dtick": 1}}
+    layout = {"barmode": "overlay", "bargap": 0.05, "margin_t": 62, "yaxis": {"type": "log", "dtick": 1}}
     drawn = plots.bars(x, series, ("activation", "prompts"), (ORANGE, SKY)[-len(series) :], **layout)
     return drawn.update_traces(opacity=0.7)
 
@@ -206,4 +206,4 @@ def _yes_or_no(grid: Grid, task: Task, name: str, colours: dict[str, str], fold:
     drawn = plots.operand_grid(grid, task, name, signed=False, limit=1, colorscale=scale)
     return drawn.update_traces(
         colorbar={"tickvals": [0.25, 0.75], "ticktext": list(colours), "len": 0.3, "y": 0.75}
-    )
+    ).update_layout(margin_r=100)

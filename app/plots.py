@@ -40,17 +40,20 @@ def inert(text: object) -> str:
 def figure(traces: Iterable[Any], x: str, y: str, height: int = 260, **layout: Any) -> go.Figure:
     """Any traces, with labelled axes. Keywords go to the layout."""
     traces = list(traces)
+    legend = layout.pop("showlegend", len(traces) > 1)
+    named = layout.get("xaxis", {}).get("type") == "category"
     shared = {
         "template": _PAPER,
         "height": height,
-        "margin": {"l": 55, "r": 10, "t": 10, "b": 45, "pad": 0},
+        # Plotly widens a margin that is too narrow, but then draws the whole figure again.
+        "margin": {"l": 60, "r": 10, "t": 45 if legend else 10, "b": 62 if named else 47, "pad": 0},
         "colorway": PALETTE,
-        "showlegend": len(traces) > 1,
+        "showlegend": legend,
         "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom", "traceorder": "normal"},
         "xaxis": {"title": {"text": inert(x), "standoff": 8}, "ticklabelstandoff": 3},
         "yaxis": {"title": {"text": inert(y), "standoff": 8}, "ticklabelstandoff": 5},
     }
-    return go.Figure(traces, go.Layout(**shared)).update_layout(layout)
+    return go.Figure(traces, shared).update_layout(layout)
 
 
 def heatmap(
@@ -86,7 +89,7 @@ def heatmap(
     }
     axis = {"showgrid": False, "zeroline": False, "constrain": "domain"}
     layout = {"xaxis": axis | _axis_type(x), "yaxis": axis | _axis_type(y), "plot_bgcolor": MISSING}
-    return figure([shared | trace], names[0], names[1], height, **layout)
+    return figure([shared | trace], names[0], names[1], height, margin_r=80, **layout)
 
 
 def operand_grid(grid: Grid, task: Task, name: str, **options: Any) -> go.Figure:
@@ -141,7 +144,7 @@ def listing(drawn: go.Figure, names: Sequence[str]) -> go.Figure:
     height = max(drawn.layout.height, 80 + len(names) * (6 + 15 * max(map(len, lines), default=1)))
     ticks = ["<br>".join(map(inert, each)) for each in lines]
     axis = {"type": "category", "autorange": "reversed", "tickvals": names, "ticktext": ticks}
-    return drawn.update_layout(yaxis=axis, height=height)
+    return drawn.update_layout(yaxis=axis, height=height, margin_l=170)
 
 
 def shape_of(drawn: go.Figure) -> str:
