@@ -14,6 +14,7 @@ from sqlalchemy import Connection
 
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.store import file
+from neuroncat.catalog.store.literals import filled_in
 from neuroncat.catalog.store.paths import DEFAULT_PATH
 from neuroncat.catalog.store.rows import Row, Rows
 from neuroncat.catalog.store.sql_errors import translated
@@ -102,11 +103,13 @@ class Database:
             if kinds != [duckdb.StatementType.SELECT]:
                 given = " and ".join(kind.name for kind in kinds) or "nothing"
                 raise NeuroncatError(f"the catalog answers one SELECT at a time, and this is {given}")
-            yield connection, query, bound
+            yield connection, *filled_in(query, bound)
 
 
 def _distinct(names: list[str]) -> list[str]:
     """Column names with repeats numbered, so that no column is lost in a dict."""
+    if len(set(names)) == len(names):
+        return names
     seen: list[str] = []
     for name in names:
         candidates = (name, *(f"{name}_{number}" for number in range(1, len(names) + 1)))
