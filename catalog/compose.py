@@ -83,7 +83,7 @@ def for_prompts(
                 f"every prompt whose answer has a place {place} meets {condition!r}, so no {run.unit} sets them apart"
             )
         scores, total = _swing_scores(catalog, run, place, problems, chosen & ~held_out)
-        labelled = _labelled(catalog, run, place, None, "is_top")
+        labelled = _labelled(catalog, run, place, None, "is_top = true")
         best = list(islice((neuron for neuron in scores if neuron in labelled), limit))
         fits = catalog.fits(run, best)
 

@@ -18,6 +18,7 @@ import numpy as np
 
 from neuroncat.catalog.errors import NeedsModelError, NeuroncatError, check_count, option
 from neuroncat.catalog.places import name_places
+from neuroncat.catalog.store.grids import decode
 from neuroncat.catalog.store.reader import Catalog, RunName
 from neuroncat.catalog.store.rows import Row, Rows, one_line, printable
 from neuroncat.catalog.store.runs import Run, for_unit
@@ -142,7 +143,7 @@ def explain(catalog: Catalog, text: str, run: RunName = None) -> Explanation:
             "FROM predictions WHERE run = $run AND a = $a AND b = $b ORDER BY place DESC", **at
         )
         tokens = {row["token_id"]: row for row in catalog.sql("FROM tokens WHERE run = $run", run=run.run)}
-        explained = [_stored_token(catalog, run, prediction, tokens) for prediction in predictions]
+        explained = [_stored_token(catalog, run, problem, prediction, tokens) for prediction in predictions]
 
     def unfinished(token: TokenExplanation) -> bool:
         if problem.task.answers:
@@ -170,7 +171,9 @@ def stored_or_live(
     return from_model()
 
 
-def _stored_token(catalog: Catalog, run: Run, prediction: Row, tokens: dict[int, Row]) -> TokenExplanation:
+def _stored_token(
+    catalog: Catalog, run: Run, problem: Problems, prediction: Row, tokens: dict[int, Row]
+) -> TokenExplanation:
     said, right = tokens[prediction["predicted_id"]], tokens[prediction["answer_id"]]
     if said["weight_index"] is None:
         raise NeedsModelError(f"run {run.run} stores no weights on the token {said['token']!r}")
@@ -178,24 +181,18 @@ def _stored_token(catalog: Catalog, run: Run, prediction: Row, tokens: dict[int,
     rival = (
         f"list_avg(weights[:{answers}])" if said is right else f"weights[{int(right['weight_index']) + 1}]"
     )
-    # A few layers at a time: in one scan DuckDB copies 2,048 whole grids at once, 400 MB more at 300 x 300.
-    step = max(1, 2**25 // (run.top * catalog.task(run).defined.size))
-    activations = " UNION ALL ".join(
-        "SELECT run, layer, neuron, value AS activation FROM activations"
-        f" WHERE run = $run AND place = $place AND a = $a AND b = $b AND layer BETWEEN {first} AND {first + step - 1}"
-        for first in range(0, run.layers, step)
-    )
     found = catalog.arrays(
         f"""
-        SELECT layer, neuron, activation, weights[$index + 1] AS weight, weight - {rival} AS lead
-        FROM neuron_outputs JOIN ({activations}) USING (run, layer, neuron) ORDER BY layer, neuron
+        SELECT layer, neuron, code, low, step, weights[$index + 1] AS weight, weight - {rival} AS lead
+        FROM (FROM neuron_outputs WHERE run = $run) JOIN ({_cell_of_each_grid(run, problem)}) USING (layer, neuron)
+        ORDER BY layer, neuron
         """,
         run=run.run,
         place=prediction["place"],
-        a=prediction["a"],
-        b=prediction["b"],
         index=said["weight_index"],
     )
+    codes = np.frombuffer(b"".join(found["code"]), np.uint8)
+    found["activation"] = decode(codes[:, None], found["low"], found["step"])[:, 0]
     scaled = found["activation"] / prediction["norm_scale"]
     neurons = Contributions(
         "neuron",
@@ -208,6 +205,16 @@ def _stored_token(catalog: Catalog, run: Run, prediction: Row, tokens: dict[int,
     logit = prediction["predicted_logit"]
     lead = logit - prediction["mean_answer_logit" if said is right else "answer_logit"]
     return TokenExplanation(prediction["place"], said["token"], right["token"], logit, lead, [neurons])
+
+
+def _cell_of_each_grid(run: Run, problem: Problems) -> str:
+    """SQL that reads a few layers at a time: in one scan DuckDB copies 2,048 whole grids at once."""
+    cell, layers = int(problem.cells[0]) + 1, max(1, 2**26 // (run.top * problem.task.defined.size))
+    return " UNION ALL ".join(
+        f"SELECT layer, neuron, low, step, cells[{cell}:{cell}] AS code FROM grids"
+        f" WHERE run = $run AND place = $place AND layer BETWEEN {first} AND {first + layers - 1}"
+        for first in range(0, run.layers, layers)
+    )
 
 
 def rival_of(token: str, right_token: str) -> str:

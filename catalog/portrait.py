@@ -99,16 +99,21 @@ def portrait(catalog: Catalog, layer: int, neuron: int, place: int = 0, run: Run
         task = catalog.task(run)
         predicted = catalog.predicted_grid(layer, neuron, place, run)
         [facts] = neuron_rows(catalog, run, [address])
-        labels = catalog.sql(
-            "FROM neuron_labels"
-            " WHERE run = $run AND place = $place AND layer = $layer AND neuron = $neuron ORDER BY is_echo, turn",
-            run=run.run,
-            **address._asdict(),
-        )
+        labels = labels_of(catalog, run, address)
         rules = catalog.heuristics(run, [label["heuristic"] for label in labels])
         grid = catalog.grid(layer, neuron, place, run) if facts["has_grid"] else None
     return Portrait(
         run, task, address, facts, labels, [rules[label["heuristic"]] for label in labels], predicted, grid
+    )
+
+
+def labels_of(catalog: Catalog, run: Run, neuron: Neuron) -> Rows:
+    """Its rows of `neuron_labels`, the primary first and echoes last."""
+    return catalog.sql(
+        "FROM neuron_labels"
+        " WHERE run = $run AND place = $place AND layer = $layer AND neuron = $neuron ORDER BY is_echo, turn",
+        run=run.run,
+        **neuron._asdict(),
     )
 
 

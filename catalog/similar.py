@@ -39,7 +39,8 @@ def similar(catalog: Catalog, layer: int, neuron: int, place: int = 0, run: RunN
             SELECT layer, neuron, correlation, heuristic, polarity, explained
             FROM (SELECT unnest($layers::INT[]) AS layer, unnest($neurons::INT[]) AS neuron,
                 unnest($correlations::DOUBLE[]) AS correlation)
-            LEFT JOIN (FROM stored_labels WHERE run = $run AND place = $place AND turn = 1 AND NOT is_echo)
+            LEFT JOIN (FROM stored_labels WHERE run = $run AND place = $place AND is_top = true AND turn = 1
+                AND NOT is_echo)
             USING (layer, neuron)
             ORDER BY abs(correlation) DESC
             """,

@@ -38,7 +38,7 @@ def coverage(catalog: Catalog, run: RunName = None) -> Rows:
     return catalog.sql(
         """
         WITH labelled AS (
-            SELECT DISTINCT place, layer, neuron FROM stored_labels WHERE run = $run AND is_top AND NOT is_echo
+            SELECT DISTINCT place, layer, neuron FROM stored_labels WHERE run = $run AND is_top = true AND NOT is_echo
         ), figures AS (
             SELECT place, count(labelled.neuron) / count(*) AS top_labelled,
                 if($without_echoes, median(coalesce(explained, 0)), NULL) AS median_explained
@@ -80,13 +80,16 @@ def important_neurons(catalog: Catalog, run: RunName = None, per_place: int = 6)
     order = "contribution DESC NULLS LAST, effect DESC, layer, neuron"
     return catalog.sql(
         f"""
+        WITH chosen AS MATERIALIZED (
+            SELECT place, layer, neuron, rank, contribution, effect FROM stored_neurons
+            SEMI JOIN (FROM stored_labels WHERE run = $run AND turn = 1 AND NOT is_echo) USING (place, layer, neuron)
+            WHERE run = $run QUALIFY row_number() OVER (PARTITION BY place ORDER BY {order})
+                <= least($count, (SELECT min(top) FROM extracts WHERE run = $run))
+        )
         SELECT place, layer, neuron, contribution, effect, explained,
             if(polarity > 0, 'high', 'low') AS "is", description AS "when"
-        FROM (SELECT place, layer, neuron, contribution FROM stored_neurons WHERE run = $run)
-        JOIN (SELECT * EXCLUDE (contribution) FROM neuron_labels WHERE run = $run AND is_primary)
-            USING (place, layer, neuron)
-        QUALIFY row_number() OVER (PARTITION BY place ORDER BY {order})
-            <= least($count, (SELECT min(top) FROM extracts WHERE run = $run))
+        FROM (SELECT * EXCLUDE (contribution, effect) FROM neuron_labels WHERE run = $run AND turn = 1)
+        JOIN chosen USING (place, layer, neuron, rank)
         ORDER BY place, {order}
         """,
         run=catalog.run(run).run,

@@ -33,7 +33,7 @@ def families_by_layer(catalog: Catalog, place: int = 0, run: RunName = None) -> 
         """
         SELECT coalesce(family, $unlabelled) AS family, layer, count(*) AS neurons
         FROM (SELECT layer, neuron FROM stored_neurons WHERE run = $run AND place = $place AND is_top)
-        LEFT JOIN (FROM neuron_labels WHERE run = $run AND place = $place AND is_top AND is_primary)
+        LEFT JOIN (FROM neuron_labels WHERE run = $run AND place = $place AND is_top = true AND is_primary)
         USING (layer, neuron) GROUP BY ALL
         """,
         run=run.run,
@@ -49,7 +49,7 @@ def families_by_layer(catalog: Catalog, place: int = 0, run: RunName = None) -> 
 def commonest_families(catalog: Catalog, run: Run) -> list[str]:
     """The families of the top neurons' primary labels, over all places."""
     rows = catalog.sql(
-        "SELECT family FROM neuron_labels WHERE run = $run AND is_top AND is_primary"
+        "SELECT family FROM neuron_labels WHERE run = $run AND is_top = true AND is_primary"
         " GROUP BY family ORDER BY count(*) DESC, family",
         run=run.run,
     )
@@ -62,7 +62,7 @@ def best_examples(catalog: Catalog, place: int = 0, run: RunName = None, count: 
         catalog.sql(
             """
             SELECT place, layer, neuron, explained ** 4 * sqrt(greatest(coalesce(contribution, effect), 0)) AS score
-            FROM neuron_labels WHERE run = $run AND place = $place AND is_primary AND is_top
+            FROM neuron_labels WHERE run = $run AND place = $place AND is_primary AND is_top = true
             ORDER BY row_number() OVER (PARTITION BY family, variable ORDER BY score DESC, layer, neuron), score DESC
             LIMIT $count
             """,

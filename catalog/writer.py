@@ -45,8 +45,21 @@ def write_run(catalog: Catalog, run: Run, tables: Tables, overwrite: bool = Fals
         run = replace(run, run=free_name(run.run, {old.run for old in catalog.runs()}))
         insert(connection, "runs", [asdict(run)])
         for name, rows in tables.items():
-            insert(connection, name, rows, run=run.run)
+            for part in _top_first(rows) if name == "stored_labels" else [rows]:
+                insert(connection, name, part, run=run.run)
     return run
+
+
+def _top_first(labels: "pa.Table | list[Row]") -> list[Any]:
+    """Most views read only the top neurons' labels. Stored together, they let DuckDB skip the others unread.
+
+    It does so for a bound or a join on `rank`, and for `is_top = true`, but not for a bare `is_top`.
+    """
+    import pyarrow.compute as pc
+
+    if isinstance(labels, list):
+        return [labels]
+    return [labels.filter(pc.field("is_top") == is_top) for is_top in (True, False)]
 
 
 def replaced_by(run: Run, runs: Iterable[Run]) -> list[Run]:

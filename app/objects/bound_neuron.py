@@ -6,10 +6,10 @@ from numbers import Integral
 from typing import TYPE_CHECKING
 
 from neuroncat.catalog import neuron_notes
-from neuroncat.catalog.bags import Neuron
+from neuroncat.catalog.bags import Neuron, neuron_rows
 from neuroncat.catalog.errors import NeuroncatError
 from neuroncat.catalog.places import place_names
-from neuroncat.catalog.portrait import Portrait, portrait
+from neuroncat.catalog.portrait import Portrait, labels_of, portrait
 from neuroncat.catalog.similar import similar
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.reader import Catalog
@@ -39,12 +39,15 @@ class BoundNeuron:
     @property
     def labels(self) -> Rows:
         """Its rows of `neuron_labels`: the primary label first, and echoes last."""
-        return self._portrait().labels
+        with self.catalog.session():
+            self.catalog.check_kept(run := self.catalog.run(self.run), [self._address])
+            return labels_of(self.catalog, run, self._address)
 
     @property
     def facts(self) -> Row:
         """Its row of `neurons`: effect, rank, mean activation and so on."""
-        return self._portrait().facts
+        with self.catalog.session():
+            return neuron_rows(self.catalog, self.catalog.run(self.run), [self._address])[0]
 
     @property
     def grid(self) -> Grid:
@@ -95,6 +98,10 @@ class BoundNeuron:
         primary = (f"active when {label['active_when']}" for label in labels if label["is_primary"])
         name = f"L{self.layer} N{self.neuron} of {self.run.run}, for the {place_names(self.catalog, self.run)[self.place]}"
         return one_line(f"{self.run.unit.title()} {name}: {next(primary, 'no label')}")
+
+    @property
+    def _address(self) -> Neuron:
+        return Neuron(self.place, self.layer, self.neuron)
 
     def _portrait(self) -> Portrait:
         return portrait(self.catalog, self.layer, self.neuron, self.place, self.run)

@@ -56,15 +56,16 @@ def _claims(
     """The groups' names, and each explained neuron's index among them: one past the last if no label is active."""
     run, neurons = explanation.run, explanation.at(place).parts[0]
     with catalog.session():
+        query = "SELECT layer FROM stored_neurons WHERE run = $run AND place = $place AND is_top"
+        top = catalog.arrays(query, run=run.run, place=place)["layer"]
         found = catalog.arrays(
             f"SELECT layer, neuron, arg_min({NAMES[by]}, turn) AS name FROM neuron_labels"
             f" WHERE run = $run AND place = $place AND NOT is_echo AND {ACTIVE}"
-            " AND ($live OR (layer, neuron) IN (SELECT layer, neuron FROM grids WHERE run = $run AND place = $place))"
-            " GROUP BY ALL",
+            " AND (is_top = true OR $others) GROUP BY ALL",
             run=run.run,
             place=place,
             holding=catalog.holding(run, explanation.problem),
-            live=explanation.live,
+            others=len(neurons.layer) > len(top),
         )
     names, index = np.unique(found["name"].astype(str), return_inverse=True)
     claimed = np.full(run.shape, len(names))

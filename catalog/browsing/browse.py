@@ -11,6 +11,7 @@ from sqlalchemy.types import Boolean, Float, Integer
 from neuroncat.catalog.bags import Bag, Neuron, recipe_of
 from neuroncat.catalog.browsing.search import HEURISTIC, LAYER, NEURON, Condition, Search, read_search
 from neuroncat.catalog.errors import check_choice, check_count, option
+from neuroncat.catalog.store import schema
 from neuroncat.catalog.store.grids import Grid
 from neuroncat.catalog.store.literals import as_text, listed
 from neuroncat.catalog.store.reader import Catalog
@@ -151,15 +152,18 @@ def describe(
     wanted = [(*neuron, turn) for neuron, turn in zip(neurons, turns or [1] * len(neurons), strict=True)]
     return catalog.sql(
         f"""
-        WITH wanted AS {listed("place, layer, neuron, turn", wanted)}, labels AS (
-            FROM stored_labels SEMI JOIN wanted USING (place, layer, neuron, turn)
+        WITH wanted AS MATERIALIZED (
+            SELECT position, place, layer, neuron, turn, explained, contribution, effect, rank, direct_logit, has_grid
+            FROM (FROM stored_neurons WHERE run = $run AND list_contains($neurons::INT[], neuron))
+            JOIN {listed("place, layer, neuron, turn", wanted)} USING (place, layer, neuron)
+        ), labels AS (
+            SELECT place, layer, neuron, turn, polarity, heuristic, explained AS strength, is_echo
+            FROM stored_labels SEMI JOIN wanted USING (place, layer, neuron, turn, rank)
             WHERE run = $run AND list_contains($neurons::INT[], neuron)
         )
-        SELECT place, layer, neuron, polarity, description, heuristic, family, labels.explained AS strength,
-            stored.explained, stored.contribution, stored.effect, stored.rank, direct_logit, has_grid, is_echo
-        FROM wanted JOIN (FROM stored_neurons WHERE run = $run AND list_contains($neurons::INT[], neuron)) AS stored
-        USING (place, layer, neuron)
-        LEFT JOIN labels USING (place, layer, neuron, turn)
+        SELECT place, layer, neuron, polarity, description, heuristic, family, strength,
+            explained, contribution, effect, rank, direct_logit, has_grid, is_echo
+        FROM wanted LEFT JOIN labels USING (place, layer, neuron, turn)
         LEFT JOIN (FROM heuristics WHERE run = $run) USING (heuristic) ORDER BY position
         """,
         run=run.run,
@@ -222,9 +226,13 @@ def find_heuristics(catalog: Catalog, wanted: NeuronFilter) -> Rows:
     Nearly equal rules share a line, as in `heuristic_contributions`, under the matching one that carries most.
     A measurement is of a whole line, so a line that the filter cuts has none.
     """
+    # The view is spelled out, so that it shares one pass over the labels with the lines.
+    contributions = schema.definitions("VIEW")["heuristic_contributions"].removeprefix("AS")
     return catalog.sql(
         f"""
-        WITH lines AS (
+        WITH label_totals AS MATERIALIZED (FROM main.label_totals WHERE run = $run AND place = $place),
+        heuristic_contributions AS ({contributions}
+        ), lines AS (
             SELECT coalesce(leader, heuristic) AS line, count(*) AS rules, sum(labels)::BIGINT AS labels,
                 first(heuristic ORDER BY match DESC, leader IS NOT NULL, contribution DESC NULLS LAST, heuristic)
                     AS heuristic,

@@ -27,7 +27,7 @@ def leading(catalog: Catalog, run: Run, place: int, count: int = SHOWN) -> list[
         texts = [row["heuristic"] for row in rows]
         best = catalog.sql(
             "SELECT DISTINCT ON (heuristic) heuristic, place, layer, neuron FROM stored_labels"
-            " WHERE run = $run AND place = $place AND is_top AND NOT is_echo"
+            " WHERE run = $run AND place = $place AND is_top = true AND NOT is_echo"
             " AND list_contains($texts::VARCHAR[], heuristic)"
             " ORDER BY heuristic, contribution DESC NULLS LAST, layer, neuron",
             run=run.run,

@@ -23,7 +23,7 @@ PROMPTS = 4_000
 DRAWN_RULES = 4_000
 _HALVES = """
     WITH primaries AS (
-        FROM stored_labels WHERE run = $run AND place = $place AND turn = 1 AND NOT is_echo AND is_top
+        FROM stored_labels WHERE run = $run AND place = $place AND turn = 1 AND NOT is_echo AND is_top = true
         AND rank <= coalesce($top, rank)
     )
     SELECT false AS swapped, layer * $width + neuron AS neuron, heuristic, polarity, effect, explained FROM primaries
