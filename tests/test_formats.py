@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 from pathlib import Path
 
 import duckdb
@@ -13,7 +14,7 @@ from neuroncat.catalog.explain import explain
 from neuroncat.catalog.export import export
 from neuroncat.catalog.importing import read_bag
 from neuroncat.catalog.merge import merge
-from neuroncat.catalog.store import schema
+from neuroncat.catalog.store import file, schema
 from neuroncat.catalog.summary import coverage, important_neurons, summary
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -84,6 +85,23 @@ def test_its_echoes_are_marked_and_it_is_known_as_old(released):
     assert not any(label["is_echo"] and label["is_primary"] for label in labels)
     assert important_neurons(released) and coverage(released)[0]["median_explained"] is None
     assert "0.2.0 made this run" in summary(released)
+
+
+def test_a_read_that_waited_for_an_upgrade_sees_the_upgraded_file(untouched, tmp_path, monkeypatch):
+    query = "FROM stored_labels ORDER BY ALL"
+    with (upgraded := Catalog(shutil.copy(untouched, tmp_path / "upgraded.duckdb"))).session(
+        True
+    ) as connection:
+        connection.exec_driver_sql("DELETE FROM stored_labels WHERE neuron % 2 = 0")
+    expected, attach = upgraded.sql(query), file._attach
+    assert len(Catalog(untouched).sql(query)) > len(expected)
+
+    def after_the_writer(*arguments):
+        shutil.copy(upgraded, untouched)
+        attach(*arguments)
+
+    monkeypatch.setattr(file, "_attach", after_the_writer)
+    assert Catalog(untouched).sql(query) == expected
 
 
 def test_reading_changes_nothing_and_a_failed_write_upgrades_nothing(untouched):

@@ -42,11 +42,14 @@ def connect(path: Path, write: bool = False) -> Iterator[Connection]:
             _format(sandbox.raw, path)
             sandbox.detach()
         _attach(sandbox, path, write)
+        # Only now is the stamp safe to trust: another program may have been writing while we waited for the file.
+        if sandbox.migrated and (write or sandbox.migrated != paths.stamp(sandbox.path)):
+            sandbox.drop_views()
         old = _format(sandbox.raw, path) < schema.VERSION
         with sandbox.engine.begin() as connection:
             connection.info["driver"] = sandbox.raw
             if old and not sandbox.migrated:
-                sandbox.migrated, sandbox.objects = paths.stamp(path), 0
+                sandbox.migrated, sandbox.objects = paths.stamp(sandbox.path), 0
                 migrate = migration.upgrade if write else migration.show_as_current
                 migrate(sandbox.raw, (sandbox.path, sandbox.migrated))
             if not sandbox.objects:

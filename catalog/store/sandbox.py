@@ -17,7 +17,7 @@ import duckdb
 from sqlalchemy import create_engine
 from sqlalchemy.pool import StaticPool
 
-from neuroncat.catalog.store import paths, schema
+from neuroncat.catalog.store import schema
 from neuroncat.catalog.store.literals import quoted
 
 KEPT = 6
@@ -64,18 +64,19 @@ class Sandbox:
             self.raw.execute(f"CREATE OR REPLACE TEMP VIEW {name} {body}")
         [(self.objects,)] = self.raw.execute(_OBJECTS).fetchall()
 
+    def drop_views(self) -> None:
+        listing = "SELECT view_name FROM duckdb_views() WHERE temporary AND NOT internal"
+        for (name,) in self.raw.execute(listing).fetchall():
+            self.raw.execute(f'DROP VIEW temp.main."{name}"')
+        self.objects, self.migrated = 0, None
+
     def release(self) -> bool:
         """Let go of the file, and say whether our views are all that is left."""
         try:
             self.detach()
             [(objects,)] = self.raw.execute(_OBJECTS).fetchall()
-            self.raw.execute(
-                ""
-            )  # so that a stream which is read after its block fails, and does not seem empty
-        except (
-            duckdb.Error
-        ):  # no room to fold the log into the file, say: what was committed is safe in the log
-            return False
+        except duckdb.Error:
+            return False  # no room to fold the log into the file, say: what was committed is safe in the log
         return objects == self.objects
 
 
@@ -83,7 +84,7 @@ class Sandbox:
 def borrowed(path: Path, write: bool) -> Iterator[Sandbox]:
     """An instance for the block to attach the file to. The caller keeps threads apart."""
     idle, key = _idle[os.getpid()], (path.resolve(), _tuning(path.stat().st_size, write))
-    sandbox, keep = _woken(idle.pop(key, None), write), False
+    sandbox, keep = _woken(idle.pop(key, None)), False
     sandbox = sandbox or Sandbox(*key, spill=Path(tempfile.mkdtemp(prefix="neuroncat-")))
     try:
         yield sandbox
@@ -107,9 +108,9 @@ def _tuning(size: int, write: bool) -> Tuning:
     return (("threads", 1),) if size < SMALL_BYTES and not write else ()
 
 
-def _woken(sandbox: Sandbox | None, write: bool) -> Sandbox | None:
+def _woken(sandbox: Sandbox | None) -> Sandbox | None:
     """The idle instance, if it can serve this call."""
-    if not sandbox or (sandbox.migrated and (write or sandbox.migrated != paths.stamp(sandbox.path))):
+    if not sandbox:
         return None
     try:
         sandbox.spill.mkdir(mode=0o700)  # for what does not fit in memory; it exists only during a call
