@@ -88,7 +88,16 @@ class Database:
         """The same, to `save` or `write` inside the block without holding it in memory."""
         with self._selecting(query, parameters) as (connection, query, bound):
             result = file.driver(connection).execute(query, bound)
-            yield Stream(_distinct([name for name, *_ in result.description]), result)
+            self._open.stream = Stream(_distinct([name for name, *_ in result.description]), result)
+            try:
+                yield self._open.stream
+            finally:
+                self._drop_stream()
+
+    def _drop_stream(self) -> None:
+        """A connection holds one result at a time."""
+        if stream := vars(self._open).pop("stream", None):
+            stream.dropped = True
 
     @contextmanager
     def _selecting(self, query: str, parameters: Row) -> Iterator[tuple[Connection, str, Row]]:
@@ -99,6 +108,7 @@ class Database:
         if switch := re.search(r"\benable_(logging|profiling)\b", query, re.IGNORECASE):
             raise NeuroncatError(f"the catalog only reads, and {switch[0]} changes a setting")
         with self.session() as connection, translated(self.path):
+            self._drop_stream()
             kinds = [statement.type for statement in file.driver(connection).extract_statements(query)]
             if kinds != [duckdb.StatementType.SELECT]:
                 given = " and ".join(kind.name for kind in kinds) or "nothing"

@@ -16,25 +16,29 @@ PAGE_ROWS = 2048  # DuckDB's own unit
 GROUP_ROWS = 122_880  # of a Parquet file, which packs badly in small groups
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Stream(Tabular):
-    """It can be written once, inside the block of `Catalog.stream`."""
+    """It can be written once, inside the block of `Catalog.stream` and before the block's next query."""
 
     columns: list[str]
     result: duckdb.DuckDBPyConnection
+    begun: bool = False
+    dropped: bool = False  # DuckDB has let its rows go, and would say that there are no more
 
     def pages(self) -> tuple[list[str], Pages]:
         def fetched() -> Iterator[Page]:
-            yield self.result.fetchmany(PAGE_ROWS)
-            while page := self.result.fetchmany(PAGE_ROWS):
+            yield self._page()
+            while page := self._page():
                 yield page
 
+        self._begin()
         return self.columns, fetched()
 
-    def arrow(self, rows: int = GROUP_ROWS) -> "pa.RecordBatchReader":
+    def arrow(self, rows: int | None = None) -> "pa.RecordBatchReader":
         import pyarrow as pa
 
-        reader = self.result.to_arrow_reader(rows)
+        self._begin()
+        reader = self.result.to_arrow_reader(rows or GROUP_ROWS)
 
         def fetched() -> Iterator[pa.RecordBatch]:
             try:
@@ -43,6 +47,21 @@ class Stream(Tabular):
                 raise NeuroncatError(
                     f"the query failed part of the way through: {first_line(error)}"
                 ) from error
+            self._check_current()
 
         schema = reader.schema.empty_table().rename_columns(self.columns).schema
         return pa.RecordBatchReader.from_batches(schema, fetched())
+
+    def _page(self) -> Page:
+        self._check_current()
+        return self.result.fetchmany(PAGE_ROWS)
+
+    def _begin(self) -> None:
+        self._check_current()
+        if self.begun:
+            raise NeuroncatError("a stream can be read only once: call `stream` again")
+        self.begun = True
+
+    def _check_current(self) -> None:
+        if self.dropped:
+            raise NeuroncatError("a stream must be read inside its block, and before any other query there")

@@ -158,10 +158,8 @@ def test_a_call_leaves_the_file_free_and_the_next_sees_only_the_file(catalog):
     with catalog.session(write=True) as connection:
         connection.exec_driver_sql("UPDATE places SET prompts = prompts + 10")
     assert not Path(f"{catalog.path}.wal").exists()
-    with catalog.stream("FROM range(1000000), places") as unread:
+    with catalog.stream("FROM range(1000000), places"):
         pass
-    with pytest.raises(duckdb.Error):
-        list(unread.pages()[1])
     subprocess.run([sys.executable, "-c", change, catalog.path], check=True)
     with catalog.session() as connection:
         connection.exec_driver_sql("CREATE TEMP TABLE places AS SELECT 0 AS prompts")

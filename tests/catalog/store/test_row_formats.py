@@ -74,6 +74,24 @@ def test_a_stream_gives_what_the_whole_result_gives(shared_catalog, monkeypatch,
     assert streamed == {form: getattr(whole, f"to_{form}")().encode() for form in streamed}
 
 
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+def test_a_stream_whose_rows_are_gone_is_refused_and_does_not_seem_short(shared_catalog, tmp_path, form):
+    path, query = tmp_path / f"rows.{form}", "FROM range(10000)"
+    with shared_catalog.stream(query) as rows:
+        shared_catalog.runs()
+        with pytest.raises(NeuroncatError, match="before any other query"):
+            rows.save(path)
+    with shared_catalog.stream(query) as rows:
+        rows.write(io.BytesIO(), form)
+        with pytest.raises(NeuroncatError, match="only once"):
+            rows.save(path)
+    assert not path.exists()
+    with shared_catalog.stream(query) as rows:
+        next(pieces := iter(rows.pages()[1] if form == "csv" else rows.arrow(100)))
+    with pytest.raises(NeuroncatError, match="inside its block"):
+        list(pieces)
+
+
 def test_an_endless_result_ends_quietly_when_its_reader_leaves(shared_catalog):
     command = [sys.executable, "-m", "neuroncat", "sql", f"FROM range({10**14})", "--format", "csv"]
     with subprocess.Popen([*command, "--db", shared_catalog], stdout=-1, stderr=-1) as process:
