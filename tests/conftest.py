@@ -13,7 +13,9 @@ LONGEST = (
     "test_docs",
     "test_browser",
     "test_tasks",
-    "test_formats",
+    "test_running",
+    "test_pipeline",
+    "test_sweep",
 )
 
 

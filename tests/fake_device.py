@@ -21,6 +21,7 @@ TF32 = False
 aten, CPU = torch.ops.aten, torch.device("cpu")
 _CPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _DLPACK = {"cpu": 1, NAME: 12}
+_Where = ctypes.c_int32 * 2  # a DLPack tensor's kind of device, and its index
 _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -78,7 +79,7 @@ torch.Tensor.new_tensor = lambda like, data, **options: torch.tensor(
 def _alias(tensor, device):
     """The same memory, as a tensor of another device."""
     capsule = torch._C._to_dlpack(tensor)
-    where = (ctypes.c_int32 * 2).from_address(_pointer(capsule, b"dltensor") + 8)
+    where = _Where.from_address(_pointer(capsule, b"dltensor") + 8)
     where[:] = _DLPACK[device.type], device.index or 0
     return torch._C._from_dlpack(capsule)
 

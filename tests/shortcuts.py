@@ -9,7 +9,7 @@ from copy import copy
 from unittest.mock import patch
 
 from neuroncat.ingest.labels.rules import Rulebook
-from neuroncat.ingest.run import measure, settings
+from neuroncat.ingest.run import ingestion, settings
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def listing_rules_once():
         return hashes[key]
 
     with (
-        patch.object(measure, "Rulebook", rulebook),
+        patch.object(ingestion, "Rulebook", rulebook),
         patch.object(settings.Job, "families", property(families)),
     ):
         yield

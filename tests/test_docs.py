@@ -48,6 +48,7 @@ STAND_INS = {
 # Options that are added to a command to make it cheap. The last of a repeated option counts.
 CHEAP = {
     "ingest": ["--operands", "0-11", "--template", "bare", "--top", 4],
+    "publish": ["--top", 4],
     **{name: ["--sample", 8] for name in ("study", "replay", "ablate", "steer")},
 }
 

@@ -12,4 +12,5 @@ def browser():
         pytest.skip("needs chromium on PATH")
     assert chromium, "CI needs chromium on PATH"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+        # Without a real GPU, Chromium would draw each frame through a slow imitation of one.
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])

@@ -259,7 +259,10 @@ def test_another_tokenizer_is_another_run_and_uneven_answers_are_pointed_out(tmp
     pairs.backend_tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\d{1,2}|[\s\S]"), "isolated")
     runs = [ingest(model, db, tokenizer=each, **SMALL | {"operands": "48-52"})[0] for each in (words, pairs)]
     assert [run.places for run in runs] == [1, 2]
-    assert ["a place is not one column" in summary(Catalog(db), run) for run in runs] == [False, True]
+    assert ["a place is a token and not a digit" in summary(Catalog(db), run) for run in runs] == [
+        False,
+        True,
+    ]
 
 
 def test_a_tokenizer_without_offsets_leaves_attention_unknown(tmp_path):
