@@ -24,9 +24,8 @@ $(VENV)/installed: pyproject.toml constraints.txt Makefile
 	$(PIP) --editable ".[dev]"
 	touch $@
 
-# pip has compiled nothing. Unless Python keeps what it compiles, each process spends 10 s more on importing torch.
 test: install
-	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # mypy finds the three packages through a scratch folder that has the name they install under.
 lint: install

@@ -19,6 +19,12 @@ LONGEST = (
 )
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since tests often wait: for a browser, a cluster or the disk."""
+    return (yield) + 1
+
+
 def pytest_collection():
     gc.disable()
 
