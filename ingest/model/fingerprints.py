@@ -25,8 +25,7 @@ def of_model(model: Any, tokenizer: Any, method: int = METHOD) -> str:
 
     settings = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
     settings["transformers_version"] = None
-    # Saving a model fills in these two, and sorts the keys.
-    lasting = json.dumps(settings | {"architectures": None, "dtype": None}, sort_keys=True, default=str)
+    lasting = json.dumps(_lasting(settings), sort_keys=True, default=str)
     weights = xxhash.xxh3_128((repr(sorted(settings.items())) if method == 1 else lasting).encode())
     rest = xxhash.xxh3_64(_hooked_output(model, tokenizer))
     for module in model.modules():
@@ -54,6 +53,15 @@ def sums(tensor: Tensor) -> bytes:
     integer = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
     bits = torch.atleast_2d(tensor.detach().view(integer)).flatten(1)
     return torch.cat([bits.sum(0, dtype=torch.int32), bits.sum(1, dtype=torch.int32)]).cpu().numpy().tobytes()
+
+
+def _lasting(settings: dict[Any, Any]) -> dict[Any, Any]:
+    """Without what saving and loading fill in, also in the configuration of each part, such as a vision tower."""
+    return {
+        key: _lasting(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key not in ("architectures", "dtype", "transformers_version") and not str(key).startswith("_")
+    }
 
 
 def _description(module: nn.Module) -> list[Any]:

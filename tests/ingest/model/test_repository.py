@@ -105,7 +105,9 @@ def test_a_checkpoint_without_a_tokenizer_is_given_one(tmp_path, model_folder, c
 @pytest.mark.parametrize("name", ["Llava", "Emu3", "AudioFlamingo3"])
 def test_a_language_model_inside_a_multimodal_one_is_loaded(tmp_path, name):
     model = zoo.model(f"{name}ForConditionalGeneration")
-    assert gives_the_logits_of(find_model(tiny.save(tmp_path, model), device="cpu"), model)
+    lent = find_model(model, tiny.tokenizer())
+    assert gives_the_logits_of(saved := find_model(tiny.save(tmp_path, model), device="cpu"), model)
+    assert find_model(saved.model, saved.tokenizer).weights == lent.weights
 
 
 def test_a_quantised_checkpoint_names_the_library_that_it_lacks(tmp_path):
