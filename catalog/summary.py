@@ -24,8 +24,10 @@ Each token of the answer has a place, counted from the end, and is predicted wit
 A label is a rule that a neuron follows. Of each layer's top neurons, `top_labelled` have one, and their labels
 explain `median_explained` of the variance. `false_label_rate` is how many get one from shuffled activations."""
 READING_USE = """\
-`contribution` estimates, in logits, how far labels lift the right token above the other answer tokens.
+`contribution` estimates, in logits, how far labels raise the right token's lead over the other answer tokens.
 `measured` is what is lost when a rule is taken out of its neurons, and `control` the same for random neurons.
+`effect` is how much a neuron moves that lead either way. Its `contribution` is that of all its labels, while
+`explained` and `when` are of its first label alone.
 """
 
 
