@@ -7,7 +7,8 @@ from typing import TypeVar
 import torch
 
 MOST_WORKERS = 8  # more would only wait for Python's lock
-Piece, Result = TypeVar("Piece"), TypeVar("Result")
+Piece = TypeVar("Piece")
+Result = TypeVar("Result")
 
 
 def map_pieces(
