@@ -203,7 +203,7 @@ class Readout:
             output = network.forward(*network.probe(), {Site("final"): streams.append})
             after = float(torch.autograd.grad(output.logits.mean(), zero)[0])
         read = output.unembedded.detach().float()
-        normed = self.final.module(streams[0].detach()[None])[0].to(read)
+        normed = self.final.module(streams[0][None])[0].detach().to(read)
         before = float((read * normed).sum() / normed.square().sum())
         return before * after if network.close(before * normed, read) else nan
 
