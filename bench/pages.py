@@ -109,7 +109,7 @@ def visit(server: Server, tab: Page, run: Run, page: str, parameters: dict[str, 
     if faults := tab.locator(".nc-error, [data-testid=stException]").all_inner_texts():
         sys.exit(f"{page} {parameters}: {faults}")
     shown = " ".join(f"{name}={value}" for name, value in parameters.items())
-    seconds = {"server_cpu_s": server.cpu() - before, "answered_s": answered, "drawn_s": drawn}
+    seconds = {"server CPU, s": server.cpu() - before, "answered, s": answered, "drawn, s": drawn}
     return {"view": f"{page} {shown}".strip(), **{name: round(value, 2) for name, value in seconds.items()}}
 
 

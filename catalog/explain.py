@@ -209,7 +209,7 @@ def _stored_token(
 
 def _cell_of_each_grid(run: Run, problem: Problems) -> str:
     """SQL that reads a few layers at a time: in one scan DuckDB copies 2,048 whole grids at once."""
-    cell, layers = int(problem.cells[0]) + 1, max(1, 2**26 // (run.top * problem.task.defined.size))
+    cell, layers = int(problem.cells[0]) + 1, max(1, 2**25 // (run.top * problem.task.defined.size))
     return " UNION ALL ".join(
         f"SELECT layer, neuron, low, step, cells[{cell}:{cell}] AS code FROM grids"
         f" WHERE run = $run AND place = $place AND layer BETWEEN {first} AND {first + layers - 1}"

@@ -144,7 +144,8 @@ class Catalog(Database):
                 "SELECT position, heuristic, coefficient, active_inside, is_echo,"
                 f" coalesce(baseline, fitting_mean) AS baseline FROM {listed('place, layer, neuron', neurons)}"
                 " JOIN (FROM stored_neurons WHERE run = $run) USING (place, layer, neuron)"
-                " LEFT JOIN (FROM stored_labels WHERE run = $run) USING (place, layer, neuron) ORDER BY position, turn",
+                " LEFT JOIN (FROM stored_labels WHERE run = $run) USING (place, layer, neuron, rank)"
+                " ORDER BY position, turn",
                 run=run.run,
             )
             rules = self.heuristics(run, list({row["heuristic"] for row in rows}))
@@ -235,7 +236,7 @@ class Catalog(Database):
         order = np.lexsort((found["neuron"], found["layer"]))
         codes = np.empty((len(rows), len(problems)), np.uint8)
         for row, stored in zip(codes, found["cells"][order], strict=True):
-            row[:] = np.frombuffer(stored, np.uint8)[problems.cells]
+            row[:] = np.frombuffer(stored, np.uint8).take(problems.cells)
         values = decode(codes, found["low"][order], found["step"][order])
         return GridStack(found["layer"][order], found["neuron"][order], values, problems, held_out)
 
