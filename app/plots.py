@@ -144,7 +144,8 @@ def listing(drawn: go.Figure, names: Sequence[str]) -> go.Figure:
     height = max(drawn.layout.height, 80 + len(names) * (6 + 15 * max(map(len, lines), default=1)))
     ticks = ["<br>".join(map(inert, each)) for each in lines]
     axis = {"type": "category", "autorange": "reversed", "tickvals": names, "ticktext": ticks}
-    return drawn.update_layout(yaxis=axis, height=height, margin_l=170)
+    longest = max((len(line) for each in lines for line in each), default=0)
+    return drawn.update_layout(yaxis=axis, height=height, margin_l=60 + 4 * longest)
 
 
 def shape_of(drawn: go.Figure) -> str:
