@@ -1,4 +1,4 @@
-"""The tests ingest the same few grids hundreds of times, and listing a tiny grid's rules is half of such an ingest.
+"""The tests ingest the same few grids again and again, and listing a tiny grid's rules is a third of such an ingest.
 
 So an ingest takes the list from an earlier one on the same problems. The real code makes each list the first time,
 and a test that makes a `Rulebook` itself always gets a new one.

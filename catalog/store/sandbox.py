@@ -1,6 +1,6 @@
 """The DuckDB instances that statements run in. Each can reach one catalog file and nothing else.
 
-Starting an instance and defining our views in it takes three times as long as attaching the file. So the last few
+Starting an instance and defining our views in it takes twice as long as attaching the file. So the last few
 are kept between calls, with the file detached: they hold no lock on it, and none of its rows.
 """
 
