@@ -129,9 +129,10 @@ def insert(
         rows = pa.table({key: [row.get(key) for row in rows] for key in Rows(rows).columns})
     raw = file.driver(connection)
     raw.register("new_rows", rows)
-    columns = [f'"{key}"' for key in rows.schema.names if key not in constants]
-    columns += (f"${key} AS {key}" for key in constants)
-    raw.execute(f"INSERT INTO {name} BY NAME SELECT {', '.join(columns)} FROM temp.new_rows", constants)
+    # The rows' own column names stay out of the statement: in a merge, they come from another file.
+    own = f"* EXCLUDE ({', '.join(both)})" if (both := constants.keys() & rows.schema.names) else "*"
+    shared = "".join(f", ${key} AS {key}" for key in constants)
+    raw.execute(f"INSERT INTO {name} BY NAME SELECT {own}{shared} FROM temp.new_rows", constants)
     raw.unregister("new_rows")
 
 
