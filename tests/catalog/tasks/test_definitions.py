@@ -100,7 +100,7 @@ def test_a_file_as_windows_saves_it(tmp_path):
         ('a = ["00", "01"]\nb = ["1", "2"]\nresult = "a + b"', "b lists numbers in quotes"),
         ('a = "0-3"\nb = "0-3"\nresult = 3', "result must be SQL in quotes"),
         ('a = "0-3"\nb = "0-3"\nresult = "a"\ntemplate = "{a}="', "has no {b}"),
-        ('a = "0-3"\nb = "0-3"\nresult = "a + c"', 'column "c" not found'),
+        ('a = "0-3"\nb = "0-3"\nresult = "a + c"', "there is no column 'c'"),
         ("""a = "0-3"\nb = "0-3"\nresult = "(SELECT size FROM read_text('OWN'))" """, "disabled"),
     ],
 )
