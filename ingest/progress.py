@@ -49,7 +49,7 @@ class DownloadBar(tqdm):
 
 
 def _style() -> dict[str, Any]:
-    shape = "{desc:<22}{percentage:3.0f}% |{bar:24}| {elapsed} so far, {remaining} left"
+    shape = "{desc:<27}{percentage:3.0f}% |{bar:24}| {elapsed} so far, {remaining} left"
     pause = 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 15
     return {"bar_format": shape, "mininterval": pause, "smoothing": 0.05}
 
