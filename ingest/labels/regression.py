@@ -92,10 +92,11 @@ class Regression:
         return type(self)(self.moments, self.neurons[kept], columns, self.gram[:, kept], self.totals[:, kept])
 
     def extended(self, new: Column) -> Self:
-        shared = [(column.sums @ new.masks.T)[:, column.which, new.which] for column in self.columns]
+        masks = new.masks.index_select(0, new.which)  # [N, G]
+        shared = [column.sums.index_select(1, column.which).mul_(masks).sum(2) for column in self.columns]
         cross = torch.stack([*shared, (new.sums * new.masks).sum(2)[:, new.which]], dim=2).double()
         gram = torch.cat([torch.cat([self.gram, cross[..., :-1, None]], dim=3), cross[:, :, None]], dim=2)
-        products = self.moments.sums.index_select(1, self.neurons).mul_(new.masks.index_select(0, new.which))
+        products = self.moments.sums.index_select(1, self.neurons).mul_(masks)
         totals = torch.cat([self.totals, products.sum(2, keepdim=True).double()], dim=2)
         return type(self)(self.moments, self.neurons, [*self.columns, new], gram, totals)
 

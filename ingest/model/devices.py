@@ -149,14 +149,18 @@ def placement(
 
 
 def batch_tokens(network: "Network") -> int:
-    """How many tokens a batch takes: a power of two, so that a little more free memory changes no sum."""
+    """How many tokens there is room for at once: a power of two, so that a little more free memory changes no sum."""
     units = network.units
     itemsize = network.dtype.itemsize if units is network.neurons else 4
     values = len(units.layers) * units.width + 16 * max(units.computed, network.neurons.width)
     per_token = itemsize * values + 4 * network.vocabulary
     fitting = max(1, free_bytes(network.device) // 3 // per_token)
-    # A CPU is fastest while a layer's activations stay in its cache; a GPU needs large batches.
-    return min(1 << (fitting.bit_length() - 1), 1024 if network.device.type == "cpu" else 16_384)
+    return 1 << (fitting.bit_length() - 1)
+
+
+def fastest_batch(device: torch.device) -> int:
+    """In tokens. A CPU is fastest while a layer's activations stay in its cache; a GPU needs large batches."""
+    return 1024 if device.type == "cpu" else 16_384
 
 
 def drop_unused_models() -> None:

@@ -1,7 +1,7 @@
 """A backward pass that leaves out the tokens which cannot matter.
 
 Gradients are wanted at a prompt's last few tokens. The tokens before those do not depend on them, and they are most
-of a batch. Autograd would still multiply their gradients by every matrix, so here they pass each one outside the graph.
+of a batch. Autograd would still multiply their gradients by every matrix, so here it takes only the rows that matter.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,15 +20,14 @@ from neuroncat.ingest.model.batches import Batch
 @contextmanager
 def only_through(batch: Batch, slots: Tensor) -> Iterator[None]:
     """For a forward pass of the batch, whose gradients then pass the blocks' linear layers at these slots alone."""
-    mode = _SplitProducts(batch.inputs["input_ids"].shape, slots)
+    mode = _ShortProducts(batch.inputs["input_ids"].shape, slots)
     with mode, on_input(batch.network.anatomy.unembed, mode.stop):
         yield
 
 
-class _SplitProducts(TorchFunctionMode):
+class _ShortProducts(TorchFunctionMode):
     def __init__(self, shape: torch.Size, slots: Tensor) -> None:
-        inside = torch.zeros(shape.numel(), dtype=torch.bool, device=slots.device).index_fill_(0, slots, True)
-        self.inside, self.outside = inside.nonzero()[:, 0], (~inside).nonzero()[:, 0]
+        self.slots = slots
         self.shapes = [shape, (shape.numel(),)]  # of a tensor with a row for each slot, less its last axis
 
     def stop(self, _: Tensor) -> None:
@@ -40,13 +39,23 @@ class _SplitProducts(TorchFunctionMode):
     ) -> Any:
         if func is not linear or kwargs or not args[0].requires_grad or args[0].shape[:-1] not in self.shapes:
             return func(*args, **kwargs or {})
-        inputs, *weights = args
-        flat, inside, outside = (
-            inputs.flatten(0, -2),
-            self.inside.to(inputs.device),
-            self.outside.to(inputs.device),
+        if type(args[1].data) is not Tensor:  # a quantised weight has its own backward pass
+            return func(*args)
+        return _Product.apply(self.slots.to(args[0].device), *args)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, slots: Tensor, inputs: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        ctx.save_for_backward(slots, weight)
+        return linear(inputs, weight, bias).clone()  # not a view, which the model could not change in place
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (slots, weight), flat = ctx.saved_tensors, gradient.flatten(0, -2)
+        passed = flat.new_zeros(len(flat), weight.shape[1]).index_copy_(
+            0, slots, flat[slots] @ weight.to(flat)
         )
-        rest = linear(flat.detach().index_select(0, outside), *weights)
-        outputs = rest.new_empty(len(flat), rest.shape[1]).index_copy_(0, outside, rest)
-        outputs.index_copy_(0, inside, linear(flat.index_select(0, inside), *weights))
-        return outputs.unflatten(0, inputs.shape[:-1])
+        return None, passed.unflatten(0, gradient.shape[:-1]), None, None

@@ -98,20 +98,26 @@ class PlaceContributions:
     @cached_property
     def _estimates(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each half and label: its contribution, and how many prompts on its rule's rarer side that rests on."""
-        estimates = []
+        halves = []
         for (order, holds), known in zip(self._halves, self.gradients, strict=True):
-            slopes = known.values[slice(*np.searchsorted(known.place, [self.place, self.place + 1]))].flatten(
-                1
-            )
+            reads = slice(*np.searchsorted(known.place, [self.place, self.place + 1]))
+            slopes = known.values[reads].flatten(1)
             strata = Strata.of(holds, len(slopes))
-            estimate = self._estimate(strata, slopes)
             if self._is_open:
-                strata.top_up(self._worth_more(strata, slopes, estimate), MOST_TOPPED_UP)
-            if len(more := order[strata.prompts[len(slopes) :]]):
-                added = lead_gradients(self.runner, self.prompts, more, np.full(len(more), self.place))
-                estimate = self._estimate(strata, torch.cat([slopes, added.values.flatten(1)]))
-            estimates.append((estimate, strata.rarer[self.labels.rule]))
-        return estimates
+                strata.top_up(self._worth_more(strata, slopes), MOST_TOPPED_UP)
+            halves.append((strata, slopes, order[strata.prompts[len(slopes) :]]))
+        # In one pass, since the halves' prompts begin alike.
+        more, found = np.concatenate([added for *_, added in halves]), slopes[:0]
+        if len(more):
+            found = lead_gradients(
+                self.runner, self.prompts, more, np.full(len(more), self.place)
+            ).values.flatten(1)
+        return [
+            (self._estimate(strata, torch.cat([slopes, own])), strata.rarer[self.labels.rule])
+            for (strata, slopes, _), own in zip(
+                halves, found.split([len(added) for *_, added in halves]), strict=True
+            )
+        ]
 
     def _estimate(self, strata: Strata, slopes: Tensor) -> np.ndarray:
         """From gradients [strata.prompts, neurons]."""
@@ -124,9 +130,9 @@ class PlaceContributions:
         sums = [weights[some[:, 1]].mul_(by_neuron[some[:, 0]]).sum(1) for some in pairs.split(2**15)]
         return self.labels.coefficient * torch.cat(sums).cpu().numpy()
 
-    def _worth_more(self, strata: Strata, slopes: Tensor, estimate: np.ndarray) -> np.ndarray:
+    def _worth_more(self, strata: Strata, slopes: Tensor) -> np.ndarray:
         """The thinly sampled rules with a label that could lead, to judge by its neuron's usual gradient; best first."""
-        labels, share = self.labels, strata.share[:, 0]
+        labels, share, estimate = self.labels, strata.share[:, 0], self._estimate(strata, slopes)
         usual = slopes.float().square().mean(0).sqrt().cpu().numpy()[labels.neuron]
         reach = np.fmax(np.abs(labels.coefficient) * (share * (1 - share))[labels.rule] * 2 * usual, estimate)
         promise = np.zeros(len(self.rules))

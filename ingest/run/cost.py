@@ -24,7 +24,7 @@ from neuroncat.ingest.run.settings import Job
 
 ROW_BYTES = 110  # of a neuron's statistics and labels at one place, once compressed
 PROMPT_BYTES = 2000  # its text, tokens, and group in each grouping
-WORKSPACE = {True: 5e8, False: 4e9}  # for a batch, or for labelling: on a CPU, and on a GPU
+WORKSPACE = {True: 1.5e9, False: 4e9}  # for a batch, or for labelling: on a CPU, and on a GPU
 
 
 @dataclass(frozen=True)

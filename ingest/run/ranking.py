@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neuroncat.ingest.interventions.activations import sites
+from neuroncat.ingest.interventions.activations import Activations, sites
 from neuroncat.ingest.interventions.gradients import LeadGradients, Objective, gradients
 from neuroncat.ingest.model.batches import Runner
 from neuroncat.ingest.model.direct import DirectPath
 from neuroncat.ingest.model.network import Site
-from neuroncat.ingest.progress import QUIET, Advance, Progress
+from neuroncat.ingest.progress import QUIET, Progress
 from neuroncat.ingest.prompts.spans import with_groups
 from neuroncat.ingest.prompts.tokens import Prompts
 
@@ -43,8 +43,22 @@ def attribute(
 ) -> Attribution:
     samples = [sample_reads(prompts, half, seed) for half in (~held_out, held_out)]
     units = "neurons" if runner.network.units is runner.network.neurons else "features"
-    with progress.step(f"Ranking {units}", sum(len(prompt) for prompt, _ in samples)) as advance:
-        fitting, held = (_attribute_half(runner, prompts, *reads, advance) for reads in samples)
+    network, (prompt, place) = runner.network, map(np.concatenate, zip(*samples, strict=True))
+    reads = with_groups(network.tokenizer, prompts.take(prompt))
+    at, wanted = reads.at_place(place), sites(network, "neurons") + sites(network, "heads")
+    record = wanted + sites(network, "pattern") + runner.readout.sites()
+    with progress.step(f"Ranking {units}", len(prompt)) as advance:
+        # Both halves at once, since their prompts begin alike.
+        found = gradients(
+            runner, reads, at, wanted, Objective.lead(reads, at), record=record, advance=advance
+        )
+
+    def half(sample: tuple[np.ndarray, np.ndarray], rows: slice) -> Attribution:
+        slopes, seen = ({site: values[rows] for site, values in each.items()} for each in found)
+        return _attribute_half(runner, reads.take(rows), *sample, slopes, seen)
+
+    count = len(samples[0][0])
+    fitting, held = half(samples[0], slice(count)), half(samples[1], slice(count, None))
     return replace(
         fitting,
         effect=torch.cat([fitting.effect, held.effect]),
@@ -67,17 +81,16 @@ def sample_reads(prompts: Prompts, half: np.ndarray, seed: int) -> tuple[np.ndar
 
 
 def _attribute_half(
-    runner: Runner, prompts: Prompts, prompt: np.ndarray, place: np.ndarray, advance: Advance
+    runner: Runner,
+    reads: Prompts,
+    prompt: np.ndarray,
+    place: np.ndarray,
+    slopes: Activations,
+    seen: Activations,
 ) -> Attribution:
     """From these reads alone, so its axis of halves has length 1."""
-    network, readout = runner.network, runner.readout
-    reads = with_groups(network.tokenizer, prompts.take(prompt))
-    at = reads.at_place(place)
+    network, readout, at = runner.network, runner.readout, reads.at_place(place)
     neurons, heads, patterns = sites(network, "neurons"), sites(network, "heads"), sites(network, "pattern")
-    record = neurons + heads + patterns + readout.sites()
-    slopes, seen = gradients(
-        runner, reads, at, neurons + heads, Objective.lead(reads, at), record=record, advance=advance
-    )
 
     def place_means(values: Tensor) -> Tensor:
         """From [reads, ...] to [places, ...]"""
