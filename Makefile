@@ -10,13 +10,13 @@ TORCH_INDEX ?= $(if $(OLD_DRIVER),https://download.pytorch.org/whl/cu126)
 PIP = $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 
 # The catalog may hold other runs already.
-DEMO_RUN = SELECT run FROM runs WHERE model = 'HuggingFaceTB/SmolLM2-360M' AND operator = 'add' AND prompts = 2500 \
-	AND operand_hi = 49 AND template_name = 'few-shot' AND NOT untrained AND dictionary IS NULL ORDER BY created
+DEMO_RUN = SELECT run FROM runs WHERE model = 'HuggingFaceTB/SmolLM2-360M' AND operator = 'add' AND prompts = 1600 \
+	AND operand_hi = 39 AND template_name = 'few-shot' AND NOT untrained AND dictionary IS NULL ORDER BY created
 
 .PHONY: demo install test lint
 
 demo: install
-	$(BIN)/neuroncat ingest --operands 0-49 --template few-shot
+	$(BIN)/neuroncat ingest --operands 0-39 --template few-shot
 	@$(BIN)/neuroncat replay --labels 100 --sample 100 --run "$$($(BIN)/neuroncat sql --format csv "$(DEMO_RUN)" | tail -n 1)"
 	@echo "Browse it with: $(BIN)/neuroncat app"
 

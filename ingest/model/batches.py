@@ -117,7 +117,8 @@ class Runner:
         """`work` on each batch. Out of memory, the batch shrinks and is done again, so `work` must only
         return things. `weight` says how many times more memory it needs than a forward pass."""
         self.check_context(sequences)
-        tokens = min(max(1, self.batch_tokens // weight), devices.fastest_batch(self.network.device))
+        most = devices.fastest_batch(self.network.device) // min(weight, 2)  # a larger graph gains little
+        tokens = min(max(1, self.batch_tokens // weight), most)
         packing, done = self._packing(sequences, np.arange(len(sequences)), tokens), 0
         while done < len(packing.tokens):
             rows, width = packing.tokens.shape
