@@ -40,6 +40,7 @@ STAND_INS = {
     "24.2,24.9": "1.2,1.3",
     "top=5": "top=2",
     '["base", "tuned"]': f'["{RUN}", "{RUN}"]',
+    '"0-39"': '"0-11"',
     '"0-49"': '"0-11"',
     '0: "60GB", ': "",
     "/data/checkpoints": "checkpoints",

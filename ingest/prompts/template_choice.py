@@ -19,7 +19,6 @@ from neuroncat.ingest.prompts.tokens import Prompts, token_texts, tokenize
 
 SAMPLE = 320
 FIRST_ROUND = 32
-ROUNDS = (FIRST_ROUND, 128)  # after so many prompts, those that are clearly behind drop out
 CLEARLY_BEHIND = 3.0  # standard errors
 TODAY = date(2024, 7, 26)  # for chat templates that print the date: Llama 3's own default
 _PRINTS_DATE = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
@@ -95,7 +94,7 @@ def choose_template(
     correct = {template: np.zeros(0, dtype=bool) for template in candidates}
     racing = list(candidates)
     with progress.step("Trying templates", len(sample)) as advance:
-        for some in np.split(np.arange(len(sample)), ROUNDS):
+        for some in np.split(np.arange(len(sample)), [FIRST_ROUND]):
             for template in racing if len(some) and len(racing) > 1 else ():
                 answers = answers_under(runner, candidates[template].take(some))
                 correct[template] = np.append(correct[template], answers.correct(tokenizer))
