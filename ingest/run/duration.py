@@ -16,7 +16,7 @@ from torch import Tensor
 from neuroncat.ingest.model import devices
 from neuroncat.ingest.run import contributions, ranking
 
-BEYOND_PRODUCTS = 1.15  # a model's matrices are smaller than the one that is timed
+BEYOND_PRODUCTS = 1.5  # a model's own products are smaller than the one that is timed, and not in the cache
 RACED = 500  # prompts, over all the templates that are tried
 # Bytes that are moved for each ...
 PER_ACTIVATION = 150  # neuron at a token
