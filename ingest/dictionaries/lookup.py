@@ -196,7 +196,7 @@ def _library(name: str) -> Iterator[Any]:
             library = import_module(name)
     except ImportError as error:
         raise NeuroncatError(
-            f'{option("dictionary")} needs the dictionaries extra: pip install ".[dictionaries]" in the clone'
+            f"{option('dictionary')} needs the dictionaries extra: install neuroncat again, with [dictionaries]"
         ) from error
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\s*This SAE has non-empty")  # those settings are applied here

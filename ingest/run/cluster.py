@@ -33,7 +33,7 @@ def spread(
         import ray
     except ImportError as error:
         raise NeuroncatError(
-            f'{option("ray")} needs the ray extra: pip install ".[ray]" in the clone'
+            f"{option('ray')} needs the ray extra: install neuroncat again, with [ray]"
         ) from error
     try:
         connection = (
